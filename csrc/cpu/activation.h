@@ -1,0 +1,80 @@
+// The activations and their derivatives on vectors, to about 2e-7.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace sb {
+
+// In the order of ACTIVATIONS in steelblocks/ops/activation.py.
+enum class Activation { kNone, kSilu, kGelu, kSigmoid };
+
+// 2^x, saturating at 2^±100 so that neither it nor its reciprocal is ever subnormal.
+SB_INLINE Vec exp2(Vec x) {
+  x = at_most(at_least(x, splat(-100)), splat(100));
+  const Vec shifted = x + 12582912.0f;  // 1.5·2²³: the sum's low bits are x rounded to an integer
+  const Vec f = x - (shifted - 12582912.0f);
+  const Vec p = ((((1.326472720e-3f * f + 9.671512640e-3f) * f + 5.550733744e-2f) * f + 2.402224208e-1f) * f +
+                 6.931469776e-1f) * f + 1.0f;
+  using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
+  return p * Vec((Bits(shifted) << 23) + 0x3f800000u);
+}
+
+constexpr float kLog2E = 1.44269504089f;
+
+SB_INLINE Vec exp(Vec x) { return exp2(x * kLog2E); }
+SB_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp2(x * -kLog2E)); }
+
+// The standard normal distribution at x, and exp(-x²/2). The tail is Abramowitz and Stegun's formula 7.1.26.
+SB_INLINE Vec normal_cdf(Vec x, Vec& bell) {
+  bell = exp2(x * x * (-0.5f * kLog2E));
+  const Vec t = 1.0f / (1.0f + 0.2316418883f * abs(x));
+  const Vec tail =
+      ((((0.5307027145f * t - 0.7265760135f) * t + 0.7107068705f) * t - 0.142248368f) * t + 0.127414796f) * t * bell;
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
+template <Activation A>
+SB_INLINE Vec activate(Vec x) {
+  [[maybe_unused]] Vec bell;
+  if constexpr (A == Activation::kSilu) return x / (1.0f + exp2(x * -kLog2E));
+  else if constexpr (A == Activation::kGelu) return x * normal_cdf(x, bell);
+  else if constexpr (A == Activation::kSigmoid) return sigmoid(x);
+  else return x;
+}
+
+// The derivative at x; `value` receives the activation itself.
+template <Activation A>
+SB_INLINE Vec slope(Vec x, Vec& value) {
+  if constexpr (A == Activation::kSilu) {
+    const Vec s = sigmoid(x);
+    value = x * s;
+    return s + value * (1.0f - s);
+  } else if constexpr (A == Activation::kGelu) {
+    Vec bell;
+    const Vec cdf = normal_cdf(x, bell);
+    value = x * cdf;
+    return cdf + x * bell * 0.3989422804f;
+  } else if constexpr (A == Activation::kSigmoid) {
+    value = sigmoid(x);
+    return value * (1.0f - value);
+  } else {
+    value = x;
+    return splat(1);
+  }
+}
+
+template <Activation A>
+SB_INLINE Vec slope(Vec x) {
+  Vec value;
+  return slope<A>(x, value);
+}
+
+// Calls body(std::integral_constant<Activation, activation>).
+template <class Body>
+SB_INLINE void with_activation(Activation activation, Body body) {
+  with_constant<4>(Index(activation) + 1, [&](auto number) SB_LAMBDA {
+    body(std::integral_constant<Activation, Activation(number() - 1)>());
+  });
+}
+
+}  // namespace sb

@@ -1,0 +1,70 @@
+// The one microkernel behind every matrix product and dense convolution. It runs on the calling thread.
+#pragma once
+
+#include "cpu/activation.h"
+
+namespace sb {
+
+// The left operand. Element (i, k) of segment s is at data[row(i) + segments[s] + k·step]; the product sums over all
+// segments and k < depth. A plain matrix has one segment. A convolution has one for each run of taps.
+struct Left {
+  const float* data;
+  Index row_step, step, depth;
+  const Index* rows = nullptr;  // where each row starts, in place of i·row_step
+  const Index* segments = nullptr;
+  Index segment_count = 1;
+};
+
+constexpr Index kPanelVectors = kRegisters == 32 ? 4 : 2;
+
+// The right operand's columns are taken in panels of this width.
+inline Index panel_width(Index columns) {
+  const Index vectors = std::max<Index>(1, ceil_div(columns, kLanes));
+  return ceil_div(vectors, ceil_div(vectors, kPanelVectors)) * kLanes;
+}
+
+// The right operand: depth·segment_count rows, `step` apart, each readable up to a whole number of vectors.
+struct Right {
+  const float* data;
+  Index step, width, panel_step;
+
+  static Right row_major(const float* data, Index step, Index columns) {
+    return {data, step, panel_width(columns), panel_width(columns)};
+  }
+  // As `pack` leaves it: each panel contiguous.
+  static Right packed(const float* data, Index depth, Index columns) {
+    return {data, panel_width(columns), panel_width(columns), depth * panel_width(columns)};
+  }
+  Right from_row(Index row) const { return {data + row * step, step, width, panel_step}; }
+  Right from_panel(Index panel) const { return {data + panel * panel_step, step, width, panel_step}; }
+};
+
+// out = activation(product + (out if accumulate, else bias)) + skip. Null pointers leave their terms out.
+struct Result {
+  float* data;
+  Index row_step;
+  bool accumulate = false;
+  const float* bias = nullptr;
+  Activation activation = Activation::kNone;
+  const float* skip = nullptr;
+  Index skip_step = 0;
+};
+
+void matmul(Index rows, Index columns, const Left& left, const Right& right, const Result& result);
+
+// A number of rows that is a multiple of this leaves no partly used register tile.
+constexpr Index kRowMultiple = 24;
+
+// Weights to pack: element (outer, inner, column) is at the sum of each index times its step, and becomes row
+// outer·inner_count + inner of the right operand.
+struct Weights {
+  const float* data;
+  Index columns, column_step, inner_count, inner_step, outer_count = 1, outer_step = 0;
+  Index depth() const { return outer_count * inner_count; }
+  Index packed_size() const { return round_up(columns, panel_width(columns)) * depth(); }
+};
+
+// Fills `to`, of packed_size() floats, on as many threads as it is worth.
+Right pack(const Weights& weights, float* to);
+
+}  // namespace sb

@@ -1,0 +1,90 @@
+// The one entry point from Python: reads each argument, checks its device, and runs a kernel without the GIL.
+#include <pybind11/pybind11.h>
+
+#include "binding.h"
+
+#ifndef SB_DEVICE_TEST
+#define SB_DEVICE_TEST "is_cpu"
+#endif
+
+namespace py = pybind11;
+
+namespace sb {
+
+std::vector<Kernel>& kernels() {
+  static std::vector<Kernel> all;
+  return all;
+}
+
+namespace {
+
+// Python objects needed on every call. They live as long as the process.
+class Reader {
+ public:
+  Reader() {
+    const py::module_ torch = py::module_::import("torch");
+    tensor_type_ = py::object(torch.attr("Tensor")).release();
+    const std::pair<const char*, DType> names[] = {
+        {"float32", DType::kFloat32}, {"float16", DType::kFloat16}, {"bfloat16", DType::kBFloat16},
+        {"float64", DType::kFloat64}, {"int64", DType::kInt64},     {"int32", DType::kInt32},
+        {"uint8", DType::kUInt8}};
+    for (const auto& [name, dtype] : names) dtypes_.emplace_back(py::object(torch.attr(name)).release(), dtype);
+  }
+
+  Argument read(py::handle value) const {
+    Argument argument;
+    if (PyLong_Check(value.ptr())) {
+      argument.kind = Argument::Kind::kInteger;
+      argument.integer = value.cast<Index>();
+    } else if (PyFloat_Check(value.ptr())) {
+      argument.kind = Argument::Kind::kReal;
+      argument.real = value.cast<double>();
+    } else if (!value.is_none()) {
+      argument.tensor = read_tensor(value);
+    }
+    return argument;
+  }
+
+ private:
+  static py::handle intern(const char* name) { return PyUnicode_InternFromString(name); }
+
+  Tensor read_tensor(py::handle value) const {
+    require(py::isinstance(value, tensor_type_), "expected a tensor, a number or None");
+    require(value.attr(on_device_).cast<bool>(), "a tensor is on the wrong device");
+    Tensor tensor;
+    const py::object dtype = value.attr(dtype_);
+    for (const auto& [object, known] : dtypes_)
+      if (dtype.is(object)) tensor.dtype = known;
+    require(bool(tensor), "a tensor has an unsupported dtype");
+    const py::tuple sizes = value.attr(shape_), strides = value.attr(stride_)();
+    require(sizes.size() <= Tensor::kMaxRank, "a tensor has too many dimensions");
+    tensor.rank = int(sizes.size());
+    for (int d = 0; d < tensor.rank; ++d) {
+      tensor.sizes[d] = sizes[d].cast<Index>();
+      tensor.strides[d] = strides[d].cast<Index>();
+    }
+    tensor.address = PyLong_AsVoidPtr(value.attr(data_ptr_)().ptr());
+    require(tensor.address || !tensor.count(), "a tensor has no storage");
+    return tensor;
+  }
+
+  py::handle tensor_type_, on_device_ = intern(SB_DEVICE_TEST), dtype_ = intern("dtype"), shape_ = intern("shape"),
+                           stride_ = intern("stride"), data_ptr_ = intern("data_ptr");
+  std::vector<std::pair<py::handle, DType>> dtypes_;
+};
+
+}  // namespace
+}  // namespace sb
+
+PYBIND11_MODULE(SB_MODULE, module) {
+  const auto* reader = new sb::Reader();
+  for (const sb::Kernel& kernel : sb::kernels())
+    module.def(kernel.name, [kernel, reader](const py::args& values) {
+      sb::require(values.size() == kernel.arity, "wrong number of arguments");
+      std::vector<sb::Argument> arguments;
+      arguments.reserve(values.size());
+      for (const py::handle value : values) arguments.push_back(reader->read(value));
+      const py::gil_scoped_release release;
+      return kernel.call(arguments.data());
+    });
+}

@@ -1,0 +1,101 @@
+"""Which back end serves an operation, and why one is missing.
+
+A back end is a package with one module for each operation that it has kernels for, named as the operation is.
+"""
+
+import functools
+import importlib
+import importlib.util
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+import torch
+
+PACKAGES = {"cpu": "steelblocks.cpu", "triton": "steelblocks.kernels", "cuda": "steelblocks.cuda"}
+NAMES = ("auto", "reference", *PACKAGES)
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.name = os.environ.get("STEELBLOCKS_BACKEND") or "auto"
+
+
+choice = _Choice()
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def missing_reason(name: str) -> str | None:
+    """Why a back end cannot run here, or None if it can."""
+    if name not in PACKAGES:
+        return None
+    if name != "cpu" and not torch.cuda.is_available() and not (name == "triton" and _interpreting()):
+        return "torch finds no CUDA device"
+    try:
+        importlib.import_module(PACKAGES[name])
+    except ImportError as error:
+        return str(error)
+    return None
+
+
+def _require(name: str) -> None:
+    if name not in NAMES:
+        raise ValueError(f"unknown back end {name!r}; expected one of {', '.join(NAMES)}")
+    if reason := missing_reason(name):
+        raise RuntimeError(f"the {name} back end is not available: {reason}")
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Runs this thread's operations on "auto", "reference", "cpu", "triton" or "cuda".
+
+    An operation that the back end has no kernel for goes to the next one: cuda, then triton, then reference.
+    """
+    _require(name)
+    previous, choice.name = choice.name, name
+    try:
+        yield
+    finally:
+        choice.name = previous
+
+
+@functools.cache
+def kernels_of(backend: str, operation: str) -> ModuleType:
+    return importlib.import_module(f"{PACKAGES[backend]}.{operation}")
+
+
+@functools.cache
+def _live(requested: str, device_type: str) -> tuple[str, ...]:
+    _require(requested)
+    if device_type == "cuda":
+        order = {"auto": ["triton"], "triton": ["triton"], "cuda": ["cuda", "triton"]}.get(requested, [])
+    elif device_type == "cpu":
+        order = {"auto": ["cpu"], "cpu": ["cpu"], "triton": ["triton"] if _interpreting() else []}.get(requested, [])
+    else:
+        order = []
+    for name in order:
+        if reason := missing_reason(name):
+            warnings.warn(f"steelblocks is running without its {name} kernels: {reason}", stacklevel=2)
+    return tuple(name for name in order if not missing_reason(name))
+
+
+@functools.cache
+def _candidates(requested: str, device_type: str, operation: str) -> tuple[str, ...]:
+    live = _live(requested, device_type)
+    return tuple(name for name in live if importlib.util.find_spec(f"{PACKAGES[name]}.{operation}"))
+
+
+def candidates(requested: str, device_type: str, operation: str) -> tuple[str, ...]:
+    """The live back ends that have kernels for an operation on a device, in order of preference."""
+    return _candidates(requested, device_type, operation)
+
+
+# What torch.compiler.assume_constant_result sets, without the second that importing the compiler takes.
+candidates._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,0 +1,37 @@
+"""Memory formats: an output keeps its input's, and the kernels work channels-last."""
+
+import torch
+from torch import Tensor
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """True also for a slice of a channels-last map."""
+    return x.stride(1) == 1
+
+
+def memory_format(x: Tensor) -> torch.memory_format:
+    return torch.channels_last if is_channels_last(x) else torch.contiguous_format
+
+
+def empty_map(like: Tensor, *shape: int) -> Tensor:
+    """An uninitialised map with the dtype, device and memory format of `like`."""
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=memory_format(like))
+
+
+def is_exporting() -> bool:
+    """True under torch.export, torch.jit.trace and either ONNX exporter."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def to_channels_last(x: Tensor) -> Tensor:
+    """For a block's input, so that its operations do not each convert it. Works under vmap, unlike `contiguous`."""
+    if is_exporting() or is_channels_last(x):
+        return x
+    return x.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
+
+
+def in_format_of(x: Tensor, like: Tensor) -> Tensor:
+    """`x` in the memory format of `like`. An exported graph has no formats, and gets no copies for them."""
+    if is_exporting():
+        return x
+    return to_channels_last(x) if is_channels_last(like) else x.contiguous()

@@ -1,0 +1,51 @@
+"""Convolution, BatchNorm and activation: the unit that the detectors and most blocks are made of."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from steelblocks.nn.norms import is_plain, make_norm, normalise
+from steelblocks.ops.activation import ACTIVATIONS
+from steelblocks.ops.conv import conv2d
+
+
+def convolve(conv: Any, x: Tensor, activation: str = "none", skip: Tensor | None = None) -> Tensor:
+    """activation(conv(x)) + skip for an `nn.Conv2d`, on our kernels unless a host has changed the module."""
+    if is_plain(conv, nn.Conv2d) and conv.padding_mode == "zeros" and not isinstance(conv.padding, str):
+        return conv2d(
+            x, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups, activation, skip
+        )
+    result = ACTIVATIONS[activation](conv(x))
+    return result if skip is None else result + skip
+
+
+class ConvBnAct(nn.Module):
+    """activation(BatchNorm(convolution(x))) + skip, padded so that stride 1 keeps the size.
+
+    Args:
+        activation: "silu", "gelu", "sigmoid" or "none".
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int = 1,
+        stride: int = 1,
+        dilation: int = 1,
+        groups: int = 1,
+        activation: str = "silu",
+    ) -> None:
+        super().__init__()
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}")
+        padding = dilation * (kernel_size - 1) // 2
+        self.conv = nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias=False)
+        self.bn = make_norm(out_channels)
+        self.activation = activation
+
+    def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
+        return normalise([convolve(self.conv, x)], [self.bn], self.activation, skip)
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}"

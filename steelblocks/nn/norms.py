@@ -1,0 +1,84 @@
+"""How the fused operations read, and keep up, the BatchNorm modules that blocks own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steelblocks.layout import is_exporting
+from steelblocks.ops import norm_act
+from steelblocks.ops.activation import ACTIVATIONS
+
+
+def make_norm(channels: int) -> nn.BatchNorm2d:
+    return nn.BatchNorm2d(channels, eps=1e-3, momentum=0.03)
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """True if a kernel may stand in for calling `module`: no host has replaced it, wrapped it or hooked it."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return type(module) is kind and not hooked
+
+
+def is_fusable(norm: nn.Module) -> bool:
+    """False for SyncBatchNorm and anything else that must be called as a module."""
+    return is_plain(norm, nn.BatchNorm2d) and norm.weight is not None and norm.bias is not None
+
+
+def uses_batch(norm: Any) -> bool:
+    return norm.training or norm.running_mean is None
+
+
+def norm_tensors(norm: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Weight, bias, mean and variance for an operation; the last two are None where the batch's are to be used."""
+    if uses_batch(norm):
+        return norm.weight, norm.bias, None, None
+    return norm.weight, norm.bias, norm.running_mean, norm.running_var
+
+
+def track(norm: Any, statistics: Tensor, count: int) -> None:
+    """Updates the running statistics as BatchNorm would, from the 2×C mean and biased variance of `count` values."""
+    if count == 1 and uses_batch(norm):
+        raise ValueError("BatchNorm expected more than 1 value per channel when training, got a single 1×1 map")
+    if not (norm.training and norm.track_running_stats):
+        return
+    batches = norm.num_batches_tracked.add_(1)
+    if count == 0:
+        return
+    running_mean, running_var = norm.running_mean, norm.running_var
+    mean, variance = statistics.to(running_mean.dtype)
+    momentum = batches.to(mean.dtype).reciprocal() if norm.momentum is None else norm.momentum
+    running_mean.lerp_(mean, momentum)
+    running_var.lerp_(variance * (count / (count - 1)), momentum)
+
+
+def scale_and_shift(norm: Any) -> tuple[Tensor, Tensor]:
+    """What a BatchNorm multiplies by and then adds in evaluation mode, in at least fp32."""
+    if getattr(norm, "running_var", None) is None:
+        raise ValueError(f"{type(norm).__name__} keeps no running statistics, so it cannot be folded")
+    scale = (norm.running_var.to(torch.promote_types(norm.running_var.dtype, torch.float32)) + norm.eps).rsqrt()
+    if norm.weight is not None:
+        scale = scale * norm.weight
+    shift = -norm.running_mean * scale
+    return scale, shift if norm.bias is None else shift + norm.bias
+
+
+def normalise(
+    inputs: Sequence[Tensor], norms: Sequence[Any], activation: str = "none", skip: Tensor | None = None
+) -> Tensor:
+    """activation(Σ norm(input)) + skip, in one operation where a kernel can stand in for the modules."""
+    first = inputs[0]
+    if not is_exporting() and all(is_fusable(norm) for norm in norms):
+        fused_skip = skip if skip is not None and (skip.dtype, skip.shape) == (first.dtype, first.shape) else None
+        tensors = [t for x, norm in zip(inputs, norms, strict=True) for t in (x.to(first.dtype), *norm_tensors(norm))]
+        options = {"eps": [norm.eps for norm in norms], "activation": activation}
+        if norm_act.operation.backend(first) != "reference":
+            result, statistics = norm_act.operation(tensors[0], *tensors[1:], fused_skip, **options)
+            for index, norm in enumerate(norms):
+                if uses_batch(norm):
+                    track(norm, statistics[index], first.numel() // first.shape[1])
+            return result if skip is fused_skip else result + skip
+    total, *others = [norm(x) for x, norm in zip(inputs, norms, strict=True)]
+    result = ACTIVATIONS[activation](sum(others, total))
+    return result if skip is None else result + skip

@@ -1,0 +1,18 @@
+"""skip + value ⊙ σ(logits), on three maps of one shape: DLKA's gate fused with its skip."""
+
+from torch import Tensor
+
+from steelblocks.layout import empty_map
+from steelblocks.ops.operation import Operation
+
+
+def reference(skip: Tensor, value: Tensor, logits: Tensor) -> list[Tensor]:
+    return [(skip + value * logits.sigmoid()).to(skip.dtype)]
+
+
+operation = Operation("gate", "", reference, lambda skip, value, logits: [empty_map(skip, *skip.shape)])
+
+
+def gated_skip(skip: Tensor, value: Tensor, logits: Tensor) -> Tensor:
+    """The result has the skip's dtype and memory format."""
+    return operation(skip, value, logits)[0]

@@ -1,0 +1,215 @@
+"""What every operation shares: registration with torch.library, autograd, and the choice of kernel or reference.
+
+An operation takes tensors (or None) by position and options by keyword, and gives a list of tensors. The first is its
+result: a map with the first tensor's dtype and memory format, and the only one with a gradient. Batch statistics may
+follow. A kernel may add tensors that only its backward pass reads.
+
+A back end's module for the operation has two functions:
+
+    forward(*tensors, **options) -> list of tensors, as `outputs` describes them
+    backward(grad, extras, needs, *tensors, **options) -> one gradient for each tensor; None where `needs` is False
+
+`extras` is all that forward gave after the result. The result and the gradients may come back in any floating dtype
+and layout; they are converted here. No kernel sees fp64, or a first tensor without elements.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from steelblocks import backends
+from steelblocks.layout import in_format_of, is_exporting, memory_format
+
+Tensors = Sequence[Tensor | None]
+
+_LIBRARY = torch.library.Library("steelblocks", "DEF")
+_KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+
+
+def _transformed() -> bool:
+    """True under vmap, grad, jvp and forward-mode differentiation, none of which can see into a kernel."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _observed(tensors: Tensors) -> bool:
+    """True if a tracer, a counter or a tensor subclass must see the registered operator. Others skip its cost."""
+    return torch._C._len_torch_dispatch_stack() > 0 or any(type(t) not in _PLAIN_TYPES for t in tensors)
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def autocast(x: Tensor) -> Tensor:
+    """`x` as autocast would hand it to a convolution."""
+    device = x.device.type
+    if device in ("cpu", "cuda") and torch.is_autocast_enabled(device) and x.dtype in _KERNEL_DTYPES:
+        return x.to(torch.get_autocast_dtype(device))
+    return x
+
+
+class Operation:
+    """An operation with a reference and kernels, registered as `steelblocks::name` and `steelblocks::name_backward`.
+
+    Args:
+        name: Also the name of its module in each back end.
+        options: The options' part of the schema, such as "int[] stride, float eps".
+        reference: The definition, in plain PyTorch. Gives the result and the statistics.
+        outputs: Gives uninitialised tensors like those that a kernel's forward gives, with their true strides.
+        supports: Given a back end's name and the arguments, says whether that back end's kernels take them.
+        flops: Counts the forward pass's operations for FlopCounterMode. Backward counts as twice that.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        options: str,
+        reference: Callable[..., list[Tensor]],
+        outputs: Callable[..., list[Tensor]],
+        supports: Callable[..., bool] | None = None,
+        flops: Callable[..., int] | None = None,
+    ) -> None:
+        self.name, self.reference, self.outputs, self.supports = name, reference, outputs, supports
+        arguments = "Tensor?[] tensors, str backend" + (f", *, {options}" if options else "")
+        tags = (torch.Tag.pt2_compliant_tag,)
+        _LIBRARY.define(f"{name}({arguments}) -> Tensor[]", tags=tags)
+        _LIBRARY.define(
+            f"{name}_backward(Tensor grad, Tensor[] extras, bool[] needs, {arguments}) -> Tensor[]", tags=tags
+        )
+        forward, backward = getattr(torch.ops.steelblocks, name), getattr(torch.ops.steelblocks, f"{name}_backward")
+        self.forward_op, self.backward_op = forward.default, backward.default
+        _LIBRARY.impl(name, self._forward, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, self._differentiable, "Autograd")
+        _LIBRARY.impl(f"{name}_backward", self._backward, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.forward_op, self._forward_fake, lib=_LIBRARY)
+        torch.library.register_fake(self.backward_op, self._backward_fake, lib=_LIBRARY)
+        self._flop_formulas: dict[object, Callable[..., int]] = {}
+        if flops is not None:
+            self._flop_formulas[forward] = lambda tensors, backend, out_val, **options: flops(*tensors, **options)
+            self._flop_formulas[backward] = lambda *args, out_val, **options: 2 * flops(*args[3], **options)
+
+    def _tell_flop_counters(self) -> None:
+        """Gives active counters the formulas. Registering them for good would import Triton along with this package."""
+        for mode in _get_current_dispatch_mode_stack():
+            registry = getattr(getattr(mode, "counter", None), "flop_registry", {})
+            for operator, formula in self._flop_formulas.items():
+                registry.setdefault(operator, formula)
+
+    def backend(self, first: Tensor, *others: Tensor | None, **options: Any) -> str:
+        """The back end that would serve this call."""
+        if first.dtype not in _KERNEL_DTYPES or is_exporting() or _transformed() or first.numel() == 0:
+            return "reference"
+        for name in backends.candidates(backends.choice.name, first.device.type, self.name):
+            if self.supports is None or self.supports(name, first, *others, **options):
+                return name
+        return "reference"
+
+    def __call__(self, first: Tensor, *others: Tensor | None, **options: Any) -> list[Tensor]:
+        backend = self.backend(first, *others, **options)
+        if backend == "reference":
+            result, *statistics = self.reference(first, *others, **options)
+            return [in_format_of(result, first), *statistics]
+        tensors = [first, *others]
+        if torch.compiler.is_compiling():
+            return self.forward_op(tensors, backend, **options)
+        if _observed(tensors):
+            self._tell_flop_counters()
+            return self.forward_op(tensors, backend, **options)
+        if needs_grad(*tensors):
+            return list(_Function.apply(self, self._forward, backend, options, *tensors))
+        return self._forward(tensors, backend, **options)
+
+    def _forward(self, tensors: Sequence[Any], backend: str, **options: Any) -> list[Tensor]:
+        first = tensors[0]
+        with torch.cuda.device_of(first):
+            result, *extras = backends.kernels_of(backend, self.name).forward(*tensors, **options)
+        layout = memory_format(first)
+        if result.dtype != first.dtype or not result.is_contiguous(memory_format=layout):
+            result = result.to(first.dtype, memory_format=layout, copy=True)
+        return [result, *extras]
+
+    def _forward_fake(self, tensors: Tensors, backend: str, **options: Any) -> list[Tensor]:
+        return self.outputs(*tensors, **options)
+
+    def _differentiable(self, tensors: Tensors, backend: str, **options: Any) -> list[Tensor]:
+        def below_autograd(*args: Any, **kwargs: Any) -> list[Tensor]:
+            with torch._C._AutoDispatchBelowAutograd():
+                return self.forward_op(*args, **kwargs)
+
+        if needs_grad(*tensors):
+            return list(_Function.apply(self, below_autograd, backend, options, *tensors))
+        return below_autograd(tensors, backend, **options)
+
+    def _kernel_gradients(
+        self, grad: Tensor, extras: Tensors, needs: Sequence[bool], tensors: Tensors, backend: str, **options: Any
+    ) -> list[Tensor]:
+        with torch.cuda.device_of(grad):
+            grads = backends.kernels_of(backend, self.name).backward(grad, extras, needs, *tensors, **options)
+        return [g for g, need in zip(grads, needs, strict=True) if need]
+
+    def _backward(self, grad: Tensor, *args: Any, **options: Any) -> list[Tensor]:
+        """The gradients asked for, each laid out as the fake promises and in memory of its own."""
+        results, seen = [], {grad.untyped_storage().data_ptr()}
+        promised = self._backward_fake(grad, *args)
+        for actual, like in zip(self._kernel_gradients(grad, *args, **options), promised, strict=True):
+            storage = actual.untyped_storage().data_ptr()
+            fits = (actual.dtype, actual.stride(), actual.storage_offset()) == (like.dtype, like.stride(), 0)
+            results.append(actual if fits and storage not in seen else like.copy_(actual))
+            seen.add(storage)
+        return results
+
+    def _backward_fake(
+        self, grad: Tensor, extras: Tensors, needs: Sequence[bool], tensors: Sequence[Any], backend: str, **options: Any
+    ) -> list[Tensor]:
+        return [torch.empty_like(t) for t, need in zip(tensors, needs, strict=True) if need]
+
+    def _reference_gradients(
+        self, grad: Tensor, needs: Sequence[bool], tensors: Sequence[Any], options: dict[str, Any]
+    ) -> Sequence[Tensor]:
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Fresh views keep the partial derivatives apart when one tensor is passed twice, or computed from another.
+            inputs = [t.view_as(t) if need else t for t, need in zip(tensors, needs, strict=True)]
+            result = self.reference(*inputs, **options)[0]
+            wanted = [t for t, need in zip(inputs, needs, strict=True) if need]
+            return torch.autograd.grad(result, wanted, grad, create_graph=create_graph, materialize_grads=True)
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        operation: Operation,
+        run: Callable[..., list[Tensor]],
+        backend: str,
+        options: dict[str, Any],
+        *tensors: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        result, *extras = run(list(tensors), backend, **options)
+        ctx.call = operation, backend, options
+        ctx.save_for_backward(*tensors, *extras)
+        ctx.mark_non_differentiable(*extras)
+        ctx.set_materialize_grads(False)
+        return result, *extras
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        operation, backend, options = ctx.call
+        needs, saved = ctx.needs_input_grad[4:], ctx.saved_tensors
+        tensors, extras = saved[: len(needs)], saved[len(needs) :]
+        if torch.is_grad_enabled() or _transformed() or torch._C._functorch.is_legacy_batchedtensor(grad):
+            grads = operation._reference_gradients(grad, needs, tensors, options)
+        elif _observed((grad, *tensors)):
+            operation._tell_flop_counters()
+            grads = operation.backward_op(grad, extras, needs, tensors, backend, **options)
+        else:
+            grads = operation._kernel_gradients(grad, extras, needs, tensors, backend, **options)
+        remaining = iter(grads)
+        return None, None, None, None, *(next(remaining) if need else None for need in needs)

@@ -1,0 +1,26 @@
+"""The geometry of a sliding window."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+IntPair = int | Sequence[int]
+LIMIT = 2**24  # fp32 holds every whole coordinate up to here
+
+
+def pair(name: str, value: IntPair, minimum: int) -> list[int]:
+    values = list(value) if isinstance(value, Sequence) else [value, value]
+    if len(values) != 2 or not (minimum <= values[0] <= LIMIT and minimum <= values[1] <= LIMIT):
+        raise ValueError(f"{name} must be one or two integers from {minimum} to {LIMIT}, got {value}")
+    return values
+
+
+def output_size(
+    input: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
+) -> tuple[int, int]:
+    _, _, height, width = input.shape
+    _, _, rows, columns = weight.shape
+    return (
+        (height + 2 * padding[0] - dilation[0] * (rows - 1) - 1) // stride[0] + 1,
+        (width + 2 * padding[1] - dilation[1] * (columns - 1) - 1) // stride[1] + 1,
+    )
