@@ -1,0 +1,1 @@
+"""Data, loss, training, metrics, checkpoints and export. Needs the `train` or `export` extra."""
