@@ -1,6 +1,7 @@
 """Fused PyTorch layers for steel-defect detectors."""
 
 from steelblocks.backends import use_backend
+from steelblocks.models import create_model, list_models
 from steelblocks.nn.conv import ConvBnAct
 from steelblocks.nn.deform_conv import DeformConv2d, accelerate
 from steelblocks.nn.dlka import DLKA
@@ -14,6 +15,8 @@ __all__ = [
     "DeformConv2d",
     "RepConv",
     "accelerate",
+    "create_model",
     "deform_conv2d",
+    "list_models",
     "use_backend",
 ]

@@ -1,0 +1,76 @@
+"""The anchor-free detection head, and the decoding of its maps into boxes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steelblocks.nn.conv import ConvBnAct, convolve
+
+BINS = 16  # each side of a box is a distribution over the distances 0 to 15 cells
+STRIDES = (8, 16, 32)
+
+
+def decode(boxes: Sequence[Tensor], classes: Sequence[Tensor]) -> Tensor:
+    """N×(4+classes)×points from each level's logits: centre x, centre y, width and height in pixels, then the scores.
+
+    It works in fp32 at least, and uses nothing that autocast would lower: bf16 cannot tell 600 pixels from 602.
+    """
+    levels = []
+    for box, logits, stride in zip(boxes, classes, STRIDES, strict=True):
+        n, _, height, width = box.shape
+        exact = torch.promote_types(box.dtype, torch.float32)
+        bins, rows, columns = (torch.arange(size, device=box.device).to(exact) for size in (BINS, height, width))
+        sides = box.permute(0, 2, 3, 1).to(exact).reshape(n, height, width, 4, BINS)
+        before, after = (sides.softmax(4) * bins).sum(4).split(2, 3)
+        cells = torch.stack([columns.expand(height, width), rows[:, None].expand(height, width)], 2)
+        centre = cells + 0.5 + (after - before) / 2
+        scores = logits.permute(0, 2, 3, 1).to(exact).sigmoid()
+        levels.append(torch.cat([centre * stride, (before + after) * stride, scores], 3).flatten(1, 2))
+    return torch.cat(levels, 1).transpose(1, 2).contiguous()
+
+
+class Branch(nn.ModuleList):
+    """Two hidden layers, and a 1×1 convolution whose bias starts at `bias`."""
+
+    def __init__(self, first: nn.Module, second: nn.Module, hidden: int, out_channels: int, bias: float) -> None:
+        last: Any = nn.Conv2d(hidden, out_channels, 1)
+        nn.init.constant_(last.bias, bias)
+        super().__init__([first, second, last])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return convolve(self[2], self[1](self[0](x)))
+
+
+def _separable(in_channels: int, out_channels: int) -> nn.Module:
+    depthwise = ConvBnAct(in_channels, in_channels, 3, groups=in_channels)
+    return nn.Sequential(depthwise, ConvBnAct(in_channels, out_channels))
+
+
+class Detect(nn.Module):
+    """A box branch (`cv2`) and a class branch (`cv3`) on each of three levels."""
+
+    def __init__(self, widths: Sequence[int], num_classes: int) -> None:
+        super().__init__()
+        box, scores = max(4 * BINS, widths[0] // 4), max(widths[0], min(num_classes, 100))
+        # Scores start at five objects in a 640×640 image, on each level.
+        priors = [math.log(5 / (num_classes * (640 / stride) ** 2)) for stride in STRIDES]
+        self.cv2 = nn.ModuleList(
+            Branch(ConvBnAct(width, box, 3), ConvBnAct(box, box, 3), box, 4 * BINS, 1.0) for width in widths
+        )
+        self.cv3 = nn.ModuleList(
+            Branch(_separable(width, scores), _separable(scores, scores), scores, num_classes, prior)
+            for width, prior in zip(widths, priors, strict=True)
+        )
+        # Ultralytics' state dicts hold the bins' values, so ours do. `decode` counts them out itself.
+        bins = nn.Parameter(torch.arange(float(BINS)).reshape(1, BINS, 1, 1), requires_grad=False)
+        self.dfl = nn.ModuleDict({"conv": nn.ParameterDict({"weight": bins})})
+
+    def forward(self, *levels: Tensor) -> list[Tensor] | Tensor:
+        boxes = [branch(x) for branch, x in zip(self.cv2, levels, strict=True)]
+        classes = [branch(x) for branch, x in zip(self.cv3, levels, strict=True)]
+        if self.training:
+            return [torch.cat(pair, 1) for pair in zip(boxes, classes, strict=True)]
+        return decode(boxes, classes)
