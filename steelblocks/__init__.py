@@ -5,15 +5,21 @@ from steelblocks.models import create_model, list_models
 from steelblocks.nn.conv import ConvBnAct
 from steelblocks.nn.deform_conv import DeformConv2d, accelerate
 from steelblocks.nn.dlka import DLKA
+from steelblocks.nn.eca import ECA
 from steelblocks.nn.repconv import RepConv
+from steelblocks.nn.sdep import SDEP
+from steelblocks.nn.stem import SobelStem
 from steelblocks.ops.deform_conv import deform_conv2d
 
 __version__ = "0.1.0"
 __all__ = [
     "DLKA",
+    "ECA",
+    "SDEP",
     "ConvBnAct",
     "DeformConv2d",
     "RepConv",
+    "SobelStem",
     "accelerate",
     "create_model",
     "deform_conv2d",

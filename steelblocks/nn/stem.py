@@ -1,0 +1,90 @@
+"""The Sobel stem: an edge branch and a texture branch, fused, weighted by channel, and halved in size."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from steelblocks.layout import in_format_of
+from steelblocks.nn.conv import ConvBnAct, convolve
+from steelblocks.nn.eca import ECA
+from steelblocks.nn.norms import make_norm, normalise
+from steelblocks.ops.edges import canny, laplacian_kernels, sobel_kernels
+
+_EDGE_MAPS = {"sobel": 2, "laplacian": 1, "learnable": 2, "canny": 1}  # for each input channel
+_FUSIONS = ("concat", "add", "texture", "edges")
+
+
+class EdgeBranch(nn.Module):
+    """mix(SiLU(BatchNorm(edge maps of each channel)))."""
+
+    def __init__(self, in_channels: int, out_channels: int, kind: str, stride: int) -> None:
+        super().__init__()
+        self.in_channels, self.kind, self.stride = in_channels, kind, stride
+        maps = _EDGE_MAPS[kind] * in_channels
+        self.kernels = nn.Parameter(torch.empty(maps, 1, 3, 3)) if kind == "learnable" else None
+        self.bn = make_norm(maps)
+        self.mix = nn.Conv2d(maps, out_channels, 1, bias=False)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        if self.kernels is not None:
+            self.kernels.copy_(sobel_kernels(self.in_channels, self.kernels))
+
+    def _maps(self, x: Tensor) -> Tensor:
+        if self.kind == "canny":
+            return canny(x)[..., :: self.stride, :: self.stride]
+        fixed = laplacian_kernels if self.kind == "laplacian" else sobel_kernels
+        kernels = fixed(self.in_channels, x) if self.kernels is None else self.kernels
+        return F.conv2d(x, kernels, None, self.stride, 1, groups=self.in_channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return convolve(self.mix, normalise([self._maps(x)], [self.bn], "silu"))
+
+    def extra_repr(self) -> str:
+        return f"kind={self.kind!r}, stride={self.stride}"
+
+
+class SobelStem(nn.Module):
+    """reduce(eca(fusion([edges(x), texture(x)]))), at half the image's height and width, rounded up.
+
+    Args:
+        out_channels: Even; each branch has half as many.
+        edges: "sobel", "laplacian", "learnable" (started at Sobel's kernels) or "canny".
+        fusion: "concat" or "add" for both branches; "texture" or "edges" for that one alone.
+        eca: Whether the fused channels are weighted.
+        strided: Runs both branches at stride 2, in place of the last convolution.
+    """
+
+    def __init__(
+        self,
+        in_channels: int = 3,
+        out_channels: int = 16,
+        edges: str = "sobel",
+        fusion: str = "concat",
+        eca: bool = True,
+        strided: bool = False,
+    ) -> None:
+        super().__init__()
+        if edges not in _EDGE_MAPS:
+            raise ValueError(f"edges must be one of {', '.join(_EDGE_MAPS)}, got {edges!r}")
+        if fusion not in _FUSIONS:
+            raise ValueError(f"fusion must be one of {', '.join(_FUSIONS)}, got {fusion!r}")
+        if in_channels < 1:
+            raise ValueError(f"in_channels must be positive, got {in_channels}")
+        if out_channels < 2 or out_channels % 2:
+            raise ValueError(f"out_channels must be positive and even, got {out_channels}")
+        self.in_channels, self.concatenates = in_channels, fusion == "concat"
+        half, stride = out_channels // 2, 2 if strided else 1
+        self.edges = None if fusion == "texture" else EdgeBranch(in_channels, half, edges, stride)
+        self.texture = None if fusion == "edges" else ConvBnAct(in_channels, half, 3, stride)
+        self.fusion = ConvBnAct(out_channels if self.concatenates else half, out_channels)
+        self.eca = ECA(out_channels) if eca else None
+        self.reduce = None if strided else ConvBnAct(out_channels, out_channels, 3, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        branches = [branch(x) for branch in (self.edges, self.texture) if branch is not None]
+        features = self.fusion(torch.cat(branches, 1) if self.concatenates else sum(branches[1:], branches[0]))
+        if self.eca is not None:
+            features = self.eca(features)
+        return in_format_of(features if self.reduce is None else self.reduce(features), x)
