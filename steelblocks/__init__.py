@@ -6,6 +6,7 @@ from steelblocks.nn.conv import ConvBnAct
 from steelblocks.nn.deform_conv import DeformConv2d, accelerate
 from steelblocks.nn.dlka import DLKA
 from steelblocks.nn.eca import ECA
+from steelblocks.nn.lwga import LWGA
 from steelblocks.nn.repconv import RepConv
 from steelblocks.nn.sdep import SDEP
 from steelblocks.nn.stem import SobelStem
@@ -15,6 +16,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DLKA",
     "ECA",
+    "LWGA",
     "SDEP",
     "ConvBnAct",
     "DeformConv2d",

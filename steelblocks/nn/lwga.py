@@ -1,0 +1,191 @@
+"""Lightweight grouped attention."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from steelblocks.layout import in_format_of, is_exporting, to_channels_last
+from steelblocks.nn.conv import convolve
+from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, track, uses_batch
+from steelblocks.ops import blend, pixel_mlp, strip_gate
+from steelblocks.ops.attention import HEAD_WIDTH, attention
+from steelblocks.ops.operation import autocast
+from steelblocks.ops.pool import pool
+from steelblocks.ops.unpool import add_unpooled
+
+MODES = ("conv", "pooled", "full")
+
+
+class PixelMlp(nn.Module):
+    """1×1 convolution, BatchNorm, GELU and a 1×1 convolution back to the input's width."""
+
+    def __init__(self, channels: int, hidden: int) -> None:
+        super().__init__()
+        self.expand = nn.Conv2d(channels, hidden, 1, bias=False)
+        self.norm = make_norm(hidden)
+        self.reduce = nn.Conv2d(hidden, channels, 1, bias=False)
+
+    def _has_kernel(self, x: Tensor) -> bool:
+        plain = all(is_plain(conv, nn.Conv2d) and conv.bias is None for conv in (self.expand, self.reduce))
+        return plain and is_fusable(self.norm) and pixel_mlp.operation.backend(x) != "reference"
+
+    def _by_modules(self, x: Tensor) -> Tensor:
+        return convolve(self.reduce, normalise([convolve(self.expand, x)], [self.norm], "gelu"))
+
+    def _by_kernel(self, parts: list[Tensor], *tail: Tensor | None, out_eps: float = 0, gated: bool = False) -> Tensor:
+        norm, first = self.norm, parts[0]
+        layers = pixel_mlp.Layers(self.expand.weight, *norm_tensors(norm), self.reduce.weight, *tail)
+        result, statistics = pixel_mlp.operation(*parts, *layers, eps=norm.eps, out_eps=float(out_eps), gated=gated)
+        track(norm, statistics, first.numel() // first.shape[1])
+        return result
+
+
+class PointGate(PixelMlp):
+    """x + x ⊙ σ(MLP(x))."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._by_kernel([x], gated=True) if self._has_kernel(x) else pixel_mlp.self_gate(x, self._by_modules(x))
+
+
+class Mixer(PixelMlp):
+    """skip + BatchNorm(MLP([parts]))."""
+
+    def __init__(self, channels: int, hidden: int) -> None:
+        super().__init__(channels, hidden)
+        self.out_norm = make_norm(channels)
+
+    def forward(self, parts: list[Tensor], skip: Tensor) -> Tensor:
+        norm = self.out_norm
+        if not self._has_kernel(parts[0]):
+            mixed = self._by_modules(torch.cat(parts, 1))
+        elif torch.is_grad_enabled() or not is_fusable(norm) or uses_batch(norm) or skip.dtype != parts[0].dtype:
+            mixed = self._by_kernel(parts)
+        else:
+            return self._by_kernel(parts, skip, *norm_tensors(norm), out_eps=norm.eps)
+        return normalise([mixed], [norm], skip=skip)
+
+
+class Local(nn.Module):
+    """GELU(BatchNorm(3×3 convolution))."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(channels, channels, 3, padding=1, bias=False)
+        self.norm = make_norm(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return normalise([convolve(self.conv, x)], [self.norm], "gelu")
+
+
+class StripGate(nn.Module):
+    """x times a gate from four depthwise strip filters, 11 long and 3 wide, at a third of the resolution."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(channels, len(strip_gate.OFFSETS), len(strip_gate.OFFSETS[0])))
+        self.norm = make_norm(channels)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.weight.shape[2])
+        nn.init.uniform_(self.weight, -bound, bound)
+
+    def forward(self, x: Tensor) -> Tensor:
+        norm = self.norm
+        if not is_fusable(norm) or strip_gate.operation.backend(x) == "reference":
+            return strip_gate.gate_with(norm, x, self.weight)
+        result, statistics, coarse = strip_gate.operation(x, self.weight, *norm_tensors(norm), eps=norm.eps)
+        track(norm, statistics, coarse.numel() // statistics.numel())
+        return result
+
+
+class SelectiveKernel(nn.Module):
+    """Weighs a 5×5 and a wider, dilated view of each pixel against each other, and gates the input with the blend."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.project_in = nn.Conv2d(channels, channels, 1)
+        self.near = nn.Conv2d(channels, channels, 5, padding=2, groups=channels)
+        self.far = nn.Conv2d(channels, channels, 7, padding=9, dilation=3, groups=channels)
+        self.reduce_near = nn.Conv2d(channels, channels // 2, 1)
+        self.reduce_far = nn.Conv2d(channels, channels // 2, 1)
+        self.select = nn.Conv2d(2, 2, 7, padding=3)
+        self.expand = nn.Conv2d(channels // 2, channels, 1)
+        self.project_out = nn.Conv2d(channels, channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        features = convolve(self.project_in, x, "gelu")
+        near = convolve(self.near, features)
+        far = convolve(self.far, near)
+        near, far, select = convolve(self.reduce_near, near), convolve(self.reduce_far, far), self.select
+        if is_plain(select, nn.Conv2d):
+            blended = blend.operation(near, far, select.weight, select.bias)[0]
+        else:
+            blended = blend.blend_with(select, near, far)
+        return convolve(self.project_out, features * convolve(self.expand, blended))
+
+
+class SelfAttention(nn.Module):
+    """Attention over all positions with heads 4 wide, between two linear maps; plus the skip, if there is one."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.project_in = nn.Conv2d(channels, 3 * channels, 1, bias=False)
+        self.project_out = nn.Conv2d(channels, channels, 1, bias=False)
+
+    def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
+        return convolve(self.project_out, attention(convolve(self.project_in, x)), skip=skip)
+
+
+class Context(nn.Module):
+    """The global branch, in one of the three modes."""
+
+    def __init__(self, channels: int, mode: str) -> None:
+        super().__init__()
+        self.mode = mode
+        self.unit = SelectiveKernel(channels) if mode == "conv" else SelfAttention(channels)
+        self.norm = make_norm(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.mode == "conv":
+            return normalise([add_unpooled(x, self.unit(pool(x)))], [self.norm])
+        if self.mode == "pooled":
+            return add_unpooled(x, normalise([self.unit(pool(x))], [self.norm]))
+        return normalise([self.unit(x, x)], [self.norm])
+
+
+class LWGA(nn.Module):
+    """x + BatchNorm(MLP([point(x₁), local(x₂), strips(x₃), context(x₄)])), on the four quarters of x's channels.
+
+    Args:
+        channels: A multiple of 16.
+        mode: The context branch. "conv", for large maps, is a selective-kernel unit at half the resolution; "pooled"
+            is self-attention at half the resolution; "full", for small maps, is self-attention over every position.
+    """
+
+    def __init__(self, channels: int, mode: str = "pooled") -> None:
+        super().__init__()
+        if channels <= 0 or channels % (4 * HEAD_WIDTH):
+            raise ValueError(f"channels must be a positive multiple of {4 * HEAD_WIDTH}, got {channels}")
+        if mode not in MODES:
+            raise ValueError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
+        self.channels, self.mode = channels, mode
+        quarter = channels // 4
+        self.point = PointGate(quarter, 4 * quarter)
+        self.local = Local(quarter)
+        self.strips = StripGate(quarter)
+        self.context = Context(quarter, mode)
+        self.mix = Mixer(channels, 2 * channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not is_exporting() and (x.dim() != 4 or x.shape[1] != self.channels or 0 in x.shape[2:]):
+            raise ValueError(f"expected an N×{self.channels}×H×W input with H, W ≥ 1, got {tuple(x.shape)}")
+        skip = to_channels_last(x)
+        groups = autocast(skip).split(self.channels // 4, 1)
+        branches = (self.point, self.local, self.strips, self.context)
+        parts = [branch(group).to(group.dtype) for branch, group in zip(branches, groups, strict=True)]
+        return in_format_of(self.mix(parts, skip), x)
+
+    def extra_repr(self) -> str:
+        return f"{self.channels}, mode={self.mode!r}"

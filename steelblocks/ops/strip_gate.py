@@ -1,0 +1,84 @@
+"""x ⊙ up(σ(BatchNorm(strips(blur(maxpool(x)))))): a gate from four strip filters at a third of the resolution.
+
+The tensors are x, the C×4×33 strips, and the norm's weight, bias, mean and variance (the last two None for the
+batch's). The 2×C statistics that the norm used follow the result. The kernels add the coarse map before and after the
+strips, in channels-last fp32.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from steelblocks.layout import empty_map
+from steelblocks.ops.norm_act import batch_norm
+from steelblocks.ops.operation import Operation
+
+REACH = 6
+SIDE = 2 * REACH + 1
+_STEPS = [(along, across) for along in range(-5, 6) for across in (-1, 0, 1)]
+# Where each strip's weights read, as (row, column): vertical, horizontal, and two along the anti-diagonal.
+OFFSETS = (
+    [(a, b) for a, b in _STEPS],
+    [(b, a) for a, b in _STEPS],
+    [(a, b - a) for a, b in _STEPS],
+    [(b - a, a) for a, b in _STEPS],
+)
+_PLACES = [[(row + REACH) * SIDE + column + REACH for row, column in strip] for strip in OFFSETS]
+
+
+def coarse_size(size: int) -> int:
+    return (size + 2) // 3
+
+
+def _blur(x: Tensor, channels: int) -> Tensor:
+    """The padding is a gather, which takes sides of 1 and 2 and needs no branch on the size in an exported graph."""
+    for axis in (2, 3):
+        last = x.shape[axis] - 1
+        places = torch.arange(-1, last + 3, device=x.device)
+        x = x.index_select(axis, (last - (last - places.abs()).abs()).clamp(min=0))
+    taps = torch.tensor([0.125, 0.375, 0.375, 0.125], dtype=x.dtype, device=x.device)
+    return F.conv2d(x, (taps[:, None] * taps).repeat(channels, 1, 1, 1), stride=3, groups=channels)
+
+
+def _filter(x: Tensor, strips: Tensor, channels: int) -> Tensor:
+    places = torch.tensor(_PLACES, device=x.device).expand(channels, 4, len(_STEPS))
+    merged = strips.new_zeros(channels, 4, SIDE * SIDE).scatter(2, places, strips).sum(1)
+    return F.conv2d(x, merged.view(channels, 1, SIDE, SIDE).to(x.dtype), padding=REACH, groups=channels)
+
+
+def gate_with(norm: Callable[[Tensor], Tensor], x: Tensor, strips: Tensor) -> Tensor:
+    """The operation in plain PyTorch, around any norm."""
+    channels = int(strips.shape[0])
+    gate = norm(_filter(_blur(F.max_pool2d(x, 3, 1, 1), channels), strips, channels)).sigmoid()
+    for axis in (3, 2):
+        size = x.shape[axis]
+        gate = gate.index_select(axis, torch.arange(size, device=x.device) * gate.shape[axis] // size)
+    return x * gate
+
+
+def reference(
+    x: Tensor, strips: Tensor, weight: Tensor, bias: Tensor, mean: Tensor | None, variance: Tensor | None, *, eps: float
+) -> list[Tensor]:
+    statistics = []
+
+    def norm(filtered: Tensor) -> Tensor:
+        result, used = batch_norm(filtered, weight, bias, mean, variance, eps)
+        statistics.append(used)
+        return result
+
+    return [gate_with(norm, x, strips).to(x.dtype), *statistics]
+
+
+def _outputs(x: Tensor, *_: Tensor | None, eps: float) -> list[Tensor]:
+    n, channels, height, width = x.shape
+    coarse = x.new_empty(2, n, coarse_size(height), coarse_size(width), channels, dtype=torch.float32)
+    return [empty_map(x, *x.shape), x.new_empty(2, channels, dtype=torch.float32), coarse]
+
+
+def _flops(x: Tensor, strips: Tensor, *_: Tensor | None, eps: float) -> int:
+    return 2 * x.shape[0] * coarse_size(x.shape[2]) * coarse_size(x.shape[3]) * strips.numel()
+
+
+operation = Operation("strip_gate", "float eps", reference, _outputs, flops=_flops)
