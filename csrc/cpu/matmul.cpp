@@ -15,12 +15,12 @@ constexpr int tile_rows(int vectors) {
 // One register tile, without the activation. Rows past `rows` repeat the last one and are not stored.
 template <int Rows, int Vectors>
 __attribute__((noinline)) void multiply_tile(Index first, Index rows, Index last_lanes, const Left& left,
-                                             const float* right, Index right_step, const Result& result) {
+                                             const Right& panel, const Result& result) {
   const auto lanes = [&](int v) SB_LAMBDA { return v == Vectors - 1 ? last_lanes : kLanes; };
   const float* row[Rows];
   Vec sums[Rows][Vectors];
-  float* const out = result.data + first * result.row_step;
-  const Index out_step = result.row_step;
+  const float* right = panel.data;
+  const Index right_step = panel.step;
   SB_UNROLL for (int r = 0; r < Rows; ++r) {
     const Index i = first + std::min<Index>(r, rows - 1);
     row[r] = left.data + (left.rows ? left.rows[i] : i * left.row_step);
@@ -33,6 +33,7 @@ __attribute__((noinline)) void multiply_tile(Index first, Index rows, Index last
   for (Index s = 0; s < left.segment_count && span; ++s) {
     Index k = left.segments ? left.segments[s] : 0;
     const Index end = k + span;
+    if (panel.segments) right = panel.data + panel.segments[s] * right_step;
     do {
       Vec weights[Vectors];
       SB_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load(right + v * kLanes);
@@ -43,18 +44,21 @@ __attribute__((noinline)) void multiply_tile(Index first, Index rows, Index last
       right += right_step;
     } while ((k += step) != end);
   }
-  const bool accumulate = result.accumulate;
+  const Result out = result;
   SB_UNROLL for (int r = 0; r < Rows; ++r)
     if (r < rows) {
+      float* const start = out.data + (out.rows ? out.rows[first + r] : (first + r) * out.row_step);
       SB_UNROLL for (int v = 0; v < Vectors; ++v) {
-        float* const to = out + r * out_step + v * kLanes;
-        store(to, accumulate ? sums[r][v] + load(to, lanes(v)) : sums[r][v], lanes(v));
+        float* const to = start + v * kLanes;
+        store(to, out.accumulate ? sums[r][v] + load(to, lanes(v)) : sums[r][v], lanes(v));
       }
     }
 }
 
-// The activation and the skip, on rows that are still in the first-level cache.
-void finish(Index first, Index rows, Index columns, const Result result) {
+}  // namespace
+
+void finish(Index first, Index rows, Index columns, Result result) {
+  if (result.activation == Activation::kNone && !result.skip) return;
   with_activation(result.activation, [&](auto activation) SB_LAMBDA {
     for_vectors(columns, [&](Index c, Index lanes) SB_LAMBDA {
       for (Index r = first; r < first + rows; ++r) {
@@ -67,11 +71,9 @@ void finish(Index first, Index rows, Index columns, const Result result) {
   });
 }
 
-}  // namespace
-
 void matmul(Index rows, Index columns, const Left& left, const Right& right, const Result& result) {
-  const float* panel = right.data;
-  for (Index column = 0; column < columns; column += right.width, panel += right.panel_step) {
+  Right panel = right;
+  for (Index column = 0; column < columns; column += right.width, panel = panel.from_panel(1)) {
     const Index width = std::min(right.width, columns - column);
     Result part = result;
     part.data += column;
@@ -84,9 +86,9 @@ void matmul(Index rows, Index columns, const Left& left, const Right& right, con
         const Index end = std::min(rows, block + kRowMultiple);
         for (Index first = block; first < end; first += kRows) {
           const auto tile = end - first > kRows / 2 ? multiply_tile<kRows, vectors()> : multiply_tile<kRows / 2, vectors()>;
-          tile(first, std::min<Index>(kRows, end - first), last_lanes, left, panel, right.step, part);
+          tile(first, std::min<Index>(kRows, end - first), last_lanes, left, panel, part);
         }
-        if (part.activation != Activation::kNone || part.skip) finish(block, end - block, width, part);
+        finish(block, end - block, width, part);
       }
     });
   }

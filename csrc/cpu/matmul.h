@@ -27,6 +27,7 @@ inline Index panel_width(Index columns) {
 struct Right {
   const float* data;
   Index step, width, panel_step;
+  const Index* segments = nullptr;  // the row at which each segment starts, where they do not follow one another
 
   static Right row_major(const float* data, Index step, Index columns) {
     return {data, step, panel_width(columns), panel_width(columns)};
@@ -35,8 +36,8 @@ struct Right {
   static Right packed(const float* data, Index depth, Index columns) {
     return {data, panel_width(columns), panel_width(columns), depth * panel_width(columns)};
   }
-  Right from_row(Index row) const { return {data + row * step, step, width, panel_step}; }
-  Right from_panel(Index panel) const { return {data + panel * panel_step, step, width, panel_step}; }
+  Right from_row(Index row) const { return {data + row * step, step, width, panel_step, segments}; }
+  Right from_panel(Index panel) const { return {data + panel * panel_step, step, width, panel_step, segments}; }
 };
 
 // out = activation(product + (out if accumulate, else bias)) + skip. Null pointers leave their terms out.
@@ -48,7 +49,11 @@ struct Result {
   Activation activation = Activation::kNone;
   const float* skip = nullptr;
   Index skip_step = 0;
+  const Index* rows = nullptr;  // where each row starts, in place of i·row_step; not with an activation or a skip
 };
+
+// Applies the activation and the skip to a product that is already in place.
+void finish(Index first, Index rows, Index columns, Result result);
 
 void matmul(Index rows, Index columns, const Left& left, const Right& right, const Result& result);
 

@@ -79,6 +79,12 @@ SB_INLINE void copy_floats(float* to, const float* from, Index count) {
   for_vectors(count, [&](Index i, Index lanes) SB_LAMBDA { store(to + i, load(from + i, lanes), lanes); });
 }
 
+// Adds a vector to kLanes doubles, for sums too long for fp32.
+SB_INLINE void add_wide(double* sums, Vec value) {
+  using Wide = double __attribute__((vector_size(kLanes * 8), aligned(8)));
+  *reinterpret_cast<Wide*>(sums) += __builtin_convertvector(value, Wide);
+}
+
 SB_INLINE void zero_floats(float* to, Index count) { std::fill_n(to, count, 0.0f); }
 
 // A NaN in `value` comes through both.

@@ -15,9 +15,9 @@ def empty(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device=_CPU)
 
 
-def empty_image(n: int, channels: int, height: int, width: int) -> Tensor:
+def empty_image(n: int, channels: int, height: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
     strides = (height * width * channels, 1, width * channels, channels)
-    return torch.empty_strided((n, channels, height, width), strides, dtype=torch.float32, device=_CPU)
+    return torch.empty_strided((n, channels, height, width), strides, dtype=dtype, device=_CPU)
 
 
 @overload
@@ -35,24 +35,32 @@ def image(x: Tensor) -> Tensor: ...
 def image(x: Tensor | None) -> Tensor | None: ...
 def image(x: Tensor | None) -> Tensor | None:
     """`x` in channels-last fp32. A slice of such a map's channels is not copied."""
-    if x is None:
-        return None
-    x = x.float()
+    return None if x is None else pixel_map(x.float())
+
+
+def pixel_map(x: Tensor) -> Tensor:
+    """`x` channels-last, for the element-wise kernels, which take half precision as it is."""
     if x.is_contiguous(memory_format=torch.channels_last):
         return x
     n, channels, height, width = x.shape
     pitch = x.stride(3)
     if pitch >= channels and x.stride() == (height * width * pitch, 1, width * pitch, pitch):
         return x
-    copy = empty_image(n, channels, height, width)
-    native.copy_map(x, copy)
-    return copy
+    return _copy(x, empty_image(n, channels, height, width, x.dtype))
+
+
+def flat(x: Tensor) -> Tensor:
+    """`x` in fp32, contiguous if it is so and channels-last otherwise: either way its last two axes flatten."""
+    return x.float() if x.is_contiguous() else image(x)
 
 
 def restore(result: Tensor, like: Tensor) -> Tensor:
     """A kernel's channels-last result in the memory format of `like`."""
-    if is_channels_last(like):
-        return result
-    copy = empty(*result.shape)
-    native.copy_map(result, copy)
-    return copy
+    return result if is_channels_last(like) else _copy(result, result.new_empty(result.shape))
+
+
+def _copy(source: Tensor, destination: Tensor) -> Tensor:
+    if source.dtype != torch.float32:
+        return destination.copy_(source)
+    native.copy_map(source, destination)
+    return destination

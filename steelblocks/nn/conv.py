@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from steelblocks.nn.norms import is_plain, make_norm, normalise
 from steelblocks.ops.activation import ACTIVATIONS
-from steelblocks.ops.conv import conv2d
+from steelblocks.ops.conv import add_epilogue, conv2d
 
 
 def convolve(conv: Any, x: Tensor, activation: str = "none", skip: Tensor | None = None) -> Tensor:
@@ -15,8 +15,7 @@ def convolve(conv: Any, x: Tensor, activation: str = "none", skip: Tensor | None
         return conv2d(
             x, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups, activation, skip
         )
-    result = ACTIVATIONS[activation](conv(x))
-    return result if skip is None else result + skip
+    return add_epilogue(conv(x), activation, skip)
 
 
 class ConvBnAct(nn.Module):

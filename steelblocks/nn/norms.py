@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from steelblocks.layout import is_exporting
 from steelblocks.ops import norm_act
-from steelblocks.ops.activation import ACTIVATIONS
+from steelblocks.ops.conv import add_epilogue
 
 
 def make_norm(channels: int) -> nn.BatchNorm2d:
@@ -80,5 +80,4 @@ def normalise(
                     track(norm, statistics[index], first.numel() // first.shape[1])
             return result if skip is fused_skip else result + skip
     total, *others = [norm(x) for x, norm in zip(inputs, norms, strict=True)]
-    result = ACTIVATIONS[activation](sum(others, total))
-    return result if skip is None else result + skip
+    return add_epilogue(sum(others, total), activation, skip)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from steelblocks.layout import empty_map
 from steelblocks.ops.operation import Operation, autocast
-from steelblocks.ops.window import LIMIT, IntPair, output_size, pair
+from steelblocks.ops.window import LIMIT, IntPair, is_depthwise, output_size, pair
 
 
 def _coordinates(shift: Tensor, grid: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -76,8 +76,7 @@ def _flops(input: Tensor, offset: Tensor, weight: Tensor, *_: Tensor | None, **o
 
 
 def _supports(backend: str, input: Tensor, offset: Tensor, weight: Tensor, *_: Tensor | None, **options: Any) -> bool:
-    depthwise = weight.shape[1] == 1 and weight.shape[0] == input.shape[1]
-    return backend != "cuda" or depthwise
+    return backend != "cuda" or is_depthwise(input, weight)
 
 
 operation = Operation(

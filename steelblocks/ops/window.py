@@ -24,3 +24,12 @@ def output_size(
         (height + 2 * padding[0] - dilation[0] * (rows - 1) - 1) // stride[0] + 1,
         (width + 2 * padding[1] - dilation[1] * (columns - 1) - 1) // stride[1] + 1,
     )
+
+
+def flatten(stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...]:
+    """A window's six integers, as the C++ kernels take them."""
+    return *stride, *padding, *dilation
+
+
+def is_depthwise(input: Tensor, weight: Tensor) -> bool:
+    return weight.shape[1] == 1 and weight.shape[0] == input.shape[1]

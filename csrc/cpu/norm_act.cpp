@@ -1,0 +1,231 @@
+// activation(Σ BatchNorm(branch)) + skip, on one to three channels-last maps of any floating dtype.
+//
+// Forward is a pass for the batch's statistics and a pass for the result. Backward is a pass for the per-channel sums
+// and a pass for the maps' gradients; both recompute the activation's input, which is never stored. Threads take runs
+// of pixels, block by block, with one vector of channels' coefficients in registers.
+#include <array>
+#include <cmath>
+
+#include "cpu/activation.h"
+#include "cpu/pixel_blocks.h"
+#include "cpu/statistics.h"
+
+namespace sb {
+namespace {
+
+constexpr int kMaxBranches = 3;
+
+struct Branch {
+  Tensor input, weight, bias;
+  double eps;
+};
+using Branches = std::array<Branch, kMaxBranches>;
+
+// The branches' maps and their per-channel coefficients.
+struct Sum {
+  Shape shape;
+  Index count, fold = 1, width, rows, block, parts;
+  PixelMap inputs[kMaxBranches];
+  Scratch<> memory;
+  // Each `width` long. The activation's input is shift + Σ scale·(input - mean).
+  float* mean(Index b) const { return memory + b * padded(width); }
+  float* scale(Index b) const { return mean(kMaxBranches + b); }
+  float* inverse_spread(Index b) const { return mean(2 * kMaxBranches + b); }
+  float* shift() const { return mean(3 * kMaxBranches); }
+
+  // `others` are the kernel's other maps, which are folded along with the inputs.
+  Sum(const Branches& branches, const Tensor& statistics, std::initializer_list<PixelMap*> others)
+      : shape(branches[0].input.shape()),
+        count(branches[1].input ? branches[2].input ? 3 : 2 : 1),
+        memory((3 * kMaxBranches + 1) * padded(shape.c), 0.0f) {
+    require(shape.c > 0, "expected at least one channel");
+    bool foldable = kLanes % shape.c == 0 && shape.pixels() % (kLanes / shape.c) == 0;
+    for (Index b = 0; b < count; ++b) inputs[b] = {branches[b].input, shape}, foldable &= inputs[b].is_dense();
+    for (const PixelMap* map : others) foldable &= map->is_dense();
+    if (foldable) fold = kLanes / shape.c;
+    for (PixelMap& map : inputs) map.fold(fold);
+    for (PixelMap* map : others) map->fold(fold);
+    width = shape.c * fold, rows = shape.pixels() / fold, block = block_pixels(width);
+    parts = threads_for(rows * ceil_div(width, kLanes) * 20);
+
+    const float* const moments = statistics.required().dense(count * 2 * shape.c);
+    for (Index b = 0; b < count; ++b) {
+      const float* const weight = branches[b].weight.required().dense(shape.c);
+      const float* const bias = branches[b].bias.required().dense(shape.c);
+      for (Index i = 0; i < width; i += shape.c)
+        for (Index c = 0; c < shape.c; ++c) {
+          mean(b)[i + c] = moments[2 * b * shape.c + c];
+          inverse_spread(b)[i + c] = 1 / std::sqrt(moments[(2 * b + 1) * shape.c + c] + float(branches[b].eps));
+          scale(b)[i + c] = weight[c] * inverse_spread(b)[i + c];
+          shift()[i + c] += bias[c];
+        }
+    }
+  }
+};
+
+// One vector of channels of one block.
+template <int Count>
+struct Column {
+  const float* inputs[Count];
+  Index pitches[Count], lanes, ahead;
+  Vec means[Count], scales[Count], shift, centred[Count];
+
+  SB_INLINE Column(const Sum& sum, const Block* blocks, Index c, Index lanes) : lanes(lanes), ahead(sum.block) {
+    shift = load(sum.shift() + c);
+    SB_UNROLL for (int b = 0; b < Count; ++b) {
+      inputs[b] = blocks[b].data + c, pitches[b] = blocks[b].pitch;
+      means[b] = load(sum.mean(b) + c), scales[b] = load(sum.scale(b) + c);
+    }
+  }
+
+  // The activation's input. Leaves each branch's distance from its mean in `centred`.
+  SB_INLINE Vec total(Index row) {
+    Vec result = shift;
+    SB_UNROLL for (int b = 0; b < Count; ++b) {
+      __builtin_prefetch(inputs[b] + (row + ahead) * pitches[b]);
+      centred[b] = load(inputs[b] + row * pitches[b], lanes) - means[b];
+      result += scales[b] * centred[b];
+    }
+    return result;
+  }
+};
+
+// Calls body(activation, count, column, part, c, rows, extra, outputs) on each column; `extra` is read for it.
+template <class Body>
+void sweep(const Sum& sum, Activation activation, const PixelMap& extra, const PixelMap* outputs, Index output_count,
+           Body body) {
+  parallel_parts(sum.parts, [&](Index part) {
+    const Index size = sum.block * sum.width;
+    const Scratch<> buffers((2 * kMaxBranches + 1) * size);
+    for_blocks(share(sum.rows, sum.parts, part), sum.block, [&](Range rows) {
+      Block in[kMaxBranches] = {}, out[kMaxBranches] = {};
+      const Block other = extra.read(rows, buffers + 2 * kMaxBranches * size);
+      for (Index b = 0; b < sum.count; ++b) in[b] = sum.inputs[b].read(rows, buffers + b * size);
+      for (Index b = 0; b < output_count; ++b) out[b] = outputs[b].target(rows, buffers + (kMaxBranches + b) * size);
+      with_activation(activation, [&](auto a) SB_LAMBDA {
+        with_constant<kMaxBranches>(sum.count, [&](auto count) SB_LAMBDA {
+          for_vectors(sum.width, [&](Index c, Index lanes) SB_LAMBDA {
+            Column<count()> column(sum, in, c, lanes);
+            body(a, count, column, part, c, rows.size(), other, out);
+          });
+        });
+      });
+      for (Index b = 0; b < output_count; ++b) outputs[b].write(rows, out[b].data);
+    });
+  });
+}
+
+// The statistics are branches×2×C: each branch's mean, then its biased variance.
+float* statistics_of(const Tensor& statistics, Index branch, Index channels) {
+  require(channels > 0 && statistics.rank == 3 && branch >= 0 && branch < statistics.sizes[0], "no such branch");
+  return statistics.dense(statistics.sizes[0] * 2 * channels) + 2 * branch * channels;
+}
+
+void given_statistics(const Tensor& mean, const Tensor& variance, const Tensor& statistics, Index branch) {
+  const Index channels = mean.count();
+  float* const out = statistics_of(statistics, branch, channels);
+  std::copy_n(mean.dense(channels), channels, out);
+  std::copy_n(variance.required().dense(channels), channels, out + channels);
+}
+SB_KERNEL(given_statistics);
+
+void batch_statistics(const Tensor& input, const Tensor& statistics, Index branch) {
+  const Shape shape = input.shape();
+  float* const out = statistics_of(statistics, branch, shape.c);
+  const PixelMap map(input, shape);
+  const Index parts = threads_for(input.count() / 4), run = map.is_fp32() ? shape.pixels() : 256;
+  std::vector<Moments> moments(parts, Moments(shape.c));
+  parallel_parts(parts, [&](Index part) {
+    const Scratch<> buffer(map.is_fp32() ? 0 : run * shape.c);
+    for_blocks(share(shape.pixels(), parts, part), run, [&](Range pixels) {
+      const Block block = map.read(pixels, buffer);
+      moments[part].add(block.data, pixels.size(), block.pitch);
+    });
+  });
+  for (Index part = 1; part < parts; ++part) moments[0].merge(moments[part]);
+  moments[0].write(out, out + shape.c);
+}
+SB_KERNEL(batch_statistics);
+
+#define SB_BRANCH(n) const Tensor &input##n, const Tensor &weight##n, const Tensor &bias##n, double eps##n
+#define SB_BRANCHES {{{input0, weight0, bias0, eps0}, {input1, weight1, bias1, eps1}, {input2, weight2, bias2, eps2}}}
+
+void norm_act_forward(SB_BRANCH(0), SB_BRANCH(1), SB_BRANCH(2), const Tensor& statistics, Activation activation,
+                      const Tensor& skip_tensor, const Tensor& result) {
+  PixelMap skip(skip_tensor, input0.shape()), out(result.required(), input0.shape());
+  const Sum sum(SB_BRANCHES, statistics, {&skip, &out});
+  sweep(sum, activation, skip, &out, 1,
+        [](auto a, auto, auto& column, Index, Index c, Index rows, const Block added, const Block* to) SB_LAMBDA {
+          const Block target = to[0];
+          for (Index row = 0; row < rows; ++row) {
+            Vec value = activate<a()>(column.total(row));
+            if (added.data) value += load(added.row(row) + c, column.lanes);
+            store(target.row(row) + c, value, column.lanes);
+          }
+        });
+}
+SB_KERNEL(norm_act_forward);
+
+// Bit b of `batch` says that branch b used the batch's statistics. `parameter_grads` is branches×2×C, the weight's and
+// then the bias'. It may be None if no branch used the batch's, and any map's gradient may be.
+void norm_act_backward(SB_BRANCH(0), SB_BRANCH(1), SB_BRANCH(2), const Tensor& statistics, Activation activation,
+                       Index batch, const Tensor& grad_result, const Tensor& parameter_grads, const Tensor& grad0,
+                       const Tensor& grad1, const Tensor& grad2) {
+  const Shape shape = input0.shape();
+  PixelMap grad(grad_result.required(), shape), grads[] = {{grad0, shape}, {grad1, shape}, {grad2, shape}};
+  const Sum sum(SB_BRANCHES, statistics, {&grad, &grads[0], &grads[1], &grads[2]});
+  const Index pitch = padded(sum.width);
+  // A map's gradient is scale·inner - along·(input - mean) - across, with inner the gradient of the activation's input.
+  const Scratch<> along(sum.count * pitch, 0.0f), across(sum.count * pitch, 0.0f);
+
+  if (float* const parameters = (batch ? parameter_grads.required() : parameter_grads).dense(sum.count * 2 * shape.c)) {
+    const Index part_size = (sum.count + 1) * pitch;  // Σ inner·(input - mean) for each branch, then Σ inner
+    const Scratch<double> sums(sum.parts * part_size, 0.0);
+    sweep(sum, activation, grad, nullptr, 0,
+          [&](auto a, auto count, auto& column, Index part, Index c, Index rows, const Block g, const Block*) SB_LAMBDA {
+            Vec totals[count() + 1] = {};
+            for (Index row = 0; row < rows; ++row) {
+              __builtin_prefetch(g.row(row + column.ahead) + c);
+              const Vec inner = load(g.row(row) + c, column.lanes) * slope<a()>(column.total(row));
+              SB_UNROLL for (int b = 0; b < count.value; ++b) totals[b] += inner * column.centred[b];
+              totals[count()] += inner;
+            }
+            SB_UNROLL for (int b = 0; b <= count.value; ++b) add_wide(sums + part * part_size + b * pitch + c, totals[b]);
+          });
+    for (Index part = 1; part < sum.parts; ++part)
+      for (Index i = 0; i < part_size; ++i) sums[i] += sums[part * part_size + i];
+    for (Index b = 0; b <= sum.count; ++b)
+      for (Index i = shape.c; i < sum.width; ++i) sums[b * pitch + i % shape.c] += sums[b * pitch + i];
+    for (Index b = 0; b < sum.count; ++b) {
+      const double share = batch >> b & 1 ? 1.0 / shape.pixels() : 0.0;
+      for (Index i = 0; i < sum.width; i += shape.c)
+        for (Index c = 0; c < shape.c; ++c) {
+          const double weight_grad = sums[b * pitch + c] * sum.inverse_spread(b)[c], bias_grad = sums[sum.count * pitch + c];
+          parameters[2 * b * shape.c + c] = weight_grad, parameters[(2 * b + 1) * shape.c + c] = bias_grad;
+          if (!share) continue;
+          along[b * pitch + i + c] = sum.scale(b)[c] * sum.inverse_spread(b)[c] * weight_grad * share;
+          across[b * pitch + i + c] = sum.scale(b)[c] * bias_grad * share;
+        }
+    }
+  }
+  if (!grads[0] && !grads[1] && !grads[2]) return;
+  sweep(sum, activation, grad, grads, sum.count,
+        [&](auto a, auto count, auto& column, Index, Index c, Index rows, const Block g, const Block* to) SB_LAMBDA {
+          Vec slopes[count()], levels[count()];
+          Block targets[count()];
+          SB_UNROLL for (int b = 0; b < count.value; ++b)
+            slopes[b] = load(along + b * pitch + c), levels[b] = load(across + b * pitch + c), targets[b] = to[b];
+          for (Index row = 0; row < rows; ++row) {
+            __builtin_prefetch(g.row(row + column.ahead) + c);
+            const Vec inner = load(g.row(row) + c, column.lanes) * slope<a()>(column.total(row));
+            SB_UNROLL for (int b = 0; b < count.value; ++b)
+              if (targets[b].data)
+                store(targets[b].row(row) + c, column.scales[b] * inner - (slopes[b] * column.centred[b] + levels[b]),
+                      column.lanes);
+          }
+        });
+}
+SB_KERNEL(norm_act_backward);
+
+}  // namespace
+}  // namespace sb

@@ -1,0 +1,60 @@
+#include "cpu/statistics.h"
+
+#include "cpu/parallel.h"
+
+namespace sb {
+
+void Moments::merge_channel(Index c, double before, double count, double mean, double squares) {
+  const double gap = mean - mean_[c], share = count / (before + count);
+  mean_[c] += gap * share;
+  squares_[c] += squares + gap * gap * before * share;
+}
+
+// Each run of pixels is summed in fp32 about a guess at its mean, and merged in fp64.
+void Moments::add(const float* pixels, Index count, Index pitch) {
+  constexpr Index kRun = 1024, kSamples = 8;
+  const Index channels = Index(mean_.size());
+  // Several narrow pixels share a vector.
+  const Index fold = pitch == channels && kLanes % channels == 0 ? kLanes / channels : 1;
+  const Scratch<> memory(3 * padded(channels));
+  float *const guess = memory, *const sums = guess + padded(channels), *const squares = sums + padded(channels);
+  while (count) {
+    const Index together = count >= fold ? fold : 1, rows = std::min(kRun, count / together);
+    const Index width = channels * together, step = pitch * together, block = std::max<Index>(8, 2048 / width);
+    for_vectors(width, [&](Index c, Index lanes) SB_LAMBDA {
+      Vec total{};
+      for (Index i = 0; i < kSamples; ++i) total += load(pixels + (2 * i + 1) * rows / (2 * kSamples) * step + c, lanes);
+      store(guess + c, total / float(kSamples)), store(sums + c, Vec{}), store(squares + c, Vec{});
+    });
+    for (Index first = 0; first < rows; first += block)
+      for_vectors(width, [&](Index c, Index lanes) SB_LAMBDA {
+        const Vec centre = load(guess + c);
+        Vec sum{}, square{};
+        for (Index row = first, end = std::min(rows, first + block); row < end; ++row) {
+          __builtin_prefetch(pixels + (row + block) * step + c);
+          const Vec distance = load(pixels + row * step + c, lanes) - centre;
+          sum += distance, square += distance * distance;
+        }
+        store(sums + c, load(sums + c) + sum), store(squares + c, load(squares + c) + square);
+      });
+    for (Index part = 0; part < together; ++part, count_ += rows)
+      for (Index c = 0; c < channels; ++c) {
+        const Index i = part * channels + c;
+        const double shift = sums[i] * (1.0 / rows);
+        merge_channel(c, count_, rows, guess[i] + shift, squares[i] - shift * sums[i]);
+      }
+    pixels += rows * step, count -= rows * together;
+  }
+}
+
+void Moments::merge(const Moments& other) {
+  if (!other.count_) return;
+  for (size_t c = 0; c < mean_.size(); ++c) merge_channel(c, count_, other.count_, other.mean_[c], other.squares_[c]);
+  count_ += other.count_;
+}
+
+void Moments::write(float* mean, float* variance) const {
+  for (size_t c = 0; c < mean_.size(); ++c) mean[c] = mean_[c], variance[c] = std::max(squares_[c] / count_, 0.0);
+}
+
+}  // namespace sb

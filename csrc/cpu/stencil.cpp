@@ -1,0 +1,64 @@
+#include "cpu/stencil.h"
+
+namespace sb {
+namespace {
+
+bool reads_padding(const Image<float>& input, const Stencil& s) {
+  return s.taps.front().dy < 0 || s.taps.front().dx < 0 || (s.height - 1) * s.y_stride + s.taps.back().dy >= input.h ||
+         (s.width - 1) * s.x_stride + s.taps.back().dx >= input.w;
+}
+
+}  // namespace
+
+Stencil Stencil::forward(WindowAxis y, WindowAxis x, Shape output) {
+  Stencil stencil{{}, y.stride, x.stride, output.h, output.w};
+  for (Index i = 0; i < y.kernel; ++i)
+    for (Index j = 0; j < x.kernel; ++j) stencil.taps.push_back({y.origin(0, i), x.origin(0, j), i * x.kernel + j});
+  return stencil;
+}
+
+Stencil Stencil::backward(WindowAxis y, WindowAxis x, Shape input, Index top, Index left) {
+  Stencil stencil{{}, 1, 1, ceil_div(input.h - top, y.stride), ceil_div(input.w - left, x.stride), y.stride, x.stride, top, left};
+  for (Index i = 0; i < y.kernel; ++i)
+    for (Index j = 0; j < x.kernel; ++j) {
+      const Index dy = top - y.origin(0, y.kernel - 1 - i), dx = left - x.origin(0, x.kernel - 1 - j);
+      if (dy % y.stride == 0 && dx % x.stride == 0) stencil.taps.push_back({dy / y.stride, dx / x.stride, i * x.kernel + j});
+    }
+  return stencil;
+}
+
+Band::Band(const Image<float>& input, const Stencil& s, Index max_rows)
+    : input_(input),
+      stencil_(s),
+      copies_(reads_padding(input, s)),
+      width_(copies_ ? (s.width - 1) * s.x_stride + s.reach_x() : input.w),
+      buffer_(copies_ ? (max_rows * s.y_stride + (max_rows / s.height + 2) * s.reach_y()) * width_ * input.c : 0),
+      row_offsets_(max_rows) {}
+
+void Band::load(Range rows) {
+  const Stencil& s = stencil_;
+  const Index channels = input_.c, row_size = width_ * pitch(), first_x = s.taps[0].dx;
+  const Index before = std::clamp<Index>(-first_x, 0, width_), end = std::clamp(input_.w - first_x, before, width_);
+  float* to = buffer_;
+  for (Index row = rows.begin, count; row < rows.end; row += count) {
+    const Index image = row / s.height, first_y = row % s.height * s.y_stride + s.taps[0].dy;
+    count = std::min(s.height - row % s.height, rows.end - row);
+    const Index start = copies_ ? to - buffer_ : input_.at(image, first_y, first_x) - input_.data;
+    for (Index i = 0; i < count; ++i) row_offsets_[row - rows.begin + i] = start + i * s.y_stride * row_size;
+    if (!copies_) continue;
+    for (Index y = first_y; y < first_y + (count - 1) * s.y_stride + s.reach_y(); ++y, to += row_size) {
+      if (y < 0 || y >= input_.h || before == end) {
+        zero_floats(to, row_size);
+        continue;
+      }
+      const float* const from = input_.at(image, y, first_x + before);
+      zero_floats(to, before * channels);
+      if (input_.pitch == channels) copy_floats(to + before * channels, from, (end - before) * channels);
+      else
+        for (Index x = before; x < end; ++x) copy_floats(to + x * channels, from + (x - before) * input_.pitch, channels);
+      zero_floats(to + end * channels, (width_ - end) * channels);
+    }
+  }
+}
+
+}  // namespace sb

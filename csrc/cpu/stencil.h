@@ -1,0 +1,80 @@
+// A convolution as a list of taps, and the zero-padded bands of input that let its kernels run without edge tests.
+#pragma once
+
+#include <vector>
+
+#include "cpu/matmul.h"
+#include "cpu/parallel.h"
+#include "geometry.h"
+
+namespace sb {
+
+struct Tap {
+  Index dy, dx;  // output (y, x) reads input (y·y_stride + dy, x·x_stride + dx)
+  Index index;   // which of the packed taps holds its weights
+};
+
+// Its taps are a grid in row-major order, so the first and the last bound them all.
+struct Stencil {
+  std::vector<Tap> taps;
+  Index y_stride, x_stride, height, width;  // the size is the output's
+  // Output (y, x) is stored at (y·y_spacing + top, x·x_spacing + left).
+  Index y_spacing = 1, x_spacing = 1, top = 0, left = 0;
+
+  static Stencil forward(WindowAxis y, WindowAxis x, Shape output);
+  // The pixels (top + i·stride, left + j·stride) of the input's gradient, for a kernel packed in reverse.
+  static Stencil backward(WindowAxis y, WindowAxis x, Shape input, Index top, Index left);
+
+  Index reach_y() const { return taps.back().dy - taps.front().dy + 1; }
+  Index reach_x() const { return taps.back().dx - taps.front().dx + 1; }
+  // Where an output row starts. Rows are numbered through all the images.
+  Index row_start(const Image<float>& out, Index row) const {
+    return out.at(row / height, row % height * y_spacing + top, left) - out.data;
+  }
+};
+
+// The input that a run of output rows reads, with its padding, in dense pixels. No copy is made where none is needed.
+class Band {
+ public:
+  Band(const Image<float>& input, const Stencil& stencil, Index max_rows);
+  void load(Range rows);
+  // How many output rows make a band of about this many pixels.
+  static Index rows_for(const Stencil& stencil, Index pixels) { return std::max<Index>(1, pixels / stencil.width); }
+
+  const float* data() const { return copies_ ? buffer_ : input_.data; }
+  Index pitch() const { return copies_ ? input_.c : input_.pitch; }
+  // From data(), the first tap of the first pixel of each row; and from a pixel's first tap, each of its taps.
+  const Index* row_offsets() const { return row_offsets_; }
+  Index tap_offset(const Tap& tap) const {
+    return ((tap.dy - stencil_.taps[0].dy) * width_ + tap.dx - stencil_.taps[0].dx) * pitch();
+  }
+
+ private:
+  const Image<float>& input_;
+  const Stencil& stencil_;
+  const bool copies_;
+  const Index width_;
+  Scratch<> buffer_;
+  Scratch<Index> row_offsets_;
+};
+
+// What happens to a convolution's sums: activation(sums + bias) + skip.
+struct Epilogue {
+  const float* bias = nullptr;
+  Activation activation = Activation::kNone;
+  Image<float> skip = {};
+
+  // For a run of pixels from `pixel` on, and of channels from `channel` on.
+  Result at(const Image<float>& out, Index pixel, Index channel = 0) const {
+    return {out.pixel(pixel) + channel, out.pitch, false, bias ? bias + channel : nullptr, activation,
+            skip ? skip.pixel(pixel) + channel : nullptr, skip.pitch};
+  }
+};
+
+// Each works on all the threads that it is worth. Weights' gradients are taps×C×O, or taps×C when depthwise.
+void convolve_dense(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&, const Image<float>& out);
+void convolve_depthwise(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&, const Image<float>& out);
+void dense_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
+void depthwise_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
+
+}  // namespace sb
