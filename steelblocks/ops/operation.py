@@ -31,7 +31,7 @@ _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 
 
-def _transformed() -> bool:
+def is_transformed() -> bool:
     """True under vmap, grad, jvp and forward-mode differentiation, none of which can see into a kernel."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
@@ -102,7 +102,7 @@ class Operation:
 
     def backend(self, first: Tensor, *others: Tensor | None, **options: Any) -> str:
         """The back end that would serve this call."""
-        if first.dtype not in _KERNEL_DTYPES or is_exporting() or _transformed() or first.numel() == 0:
+        if first.dtype not in _KERNEL_DTYPES or is_exporting() or is_transformed() or first.numel() == 0:
             return "reference"
         for name in backends.candidates(backends.choice.name, first.device.type, self.name):
             if self.supports is None or self.supports(name, first, *others, **options):
@@ -204,7 +204,7 @@ class _Function(torch.autograd.Function):
         operation, backend, options = ctx.call
         needs, saved = ctx.needs_input_grad[4:], ctx.saved_tensors
         tensors, extras = saved[: len(needs)], saved[len(needs) :]
-        if torch.is_grad_enabled() or _transformed() or torch._C._functorch.is_legacy_batchedtensor(grad):
+        if torch.is_grad_enabled() or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(grad):
             grads = operation._reference_gradients(grad, needs, tensors, options)
         elif _observed((grad, *tensors)):
             operation._tell_flop_counters()

@@ -1,0 +1,99 @@
+"""One function call, captured as a CUDA graph."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, cuda
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+# What may go into a captured call, or come out of it, beside tensors.
+CONSTANTS = (type(None), bool, int, float, str)
+
+_capturing = threading.Lock()  # a process can capture one graph at a time
+
+
+class _HostWatch(TorchDispatchMode):
+    """Notes an operator that needs the host. A capture that runs into one fails, and can upset torch's CUDA state."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.found: str | None = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # it never runs under torch.compile, whose import takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
+        if func is torch.ops.aten.index.Tensor:  # tagged as dynamic, which it is only for masks
+            dynamic = any(index is not None and index.dtype == torch.bool for index in args[1])
+        elif func is torch.ops.aten.is_nonzero.default:  # `if tensor:` in inference mode, which has no tag
+            dynamic = True
+        else:
+            dynamic = torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags
+        if dynamic:
+            self.found = f"{func} waits for values from the device"
+        elif any(tensor.device != self.device and tensor.dim() > 0 and tensor.numel() > 0 for tensor in tensors):
+            self.found = f"{func} uses a tensor that is not on {self.device}"
+        return result
+
+
+class CapturedCall:
+    """Calls `function(tensors)` by replaying its kernels. The tensors must be like `examples`; calls must not overlap.
+
+    Raises:
+        RuntimeError: The function cannot be captured.
+    """
+
+    def __init__(self, function: Callable[[Sequence[Tensor]], Any], examples: Sequence[Tensor]) -> None:
+        self.device = examples[0].device
+        self.inputs = [example.detach().clone() for example in examples]
+        self.home = cuda.current_stream(self.device)
+        side = cuda.Stream(self.device)
+        side.wait_stream(self.home)
+        # Autocast's cache of lowered weights is freed when its block ends, so a graph must not read from it.
+        uncached = torch.autocast(
+            self.device.type, enabled=torch.is_autocast_enabled(self.device.type), cache_enabled=False
+        )
+        with _capturing, cuda.device(self.device), cuda.stream(side), uncached:
+            try:
+                self._rehearse(function)
+                self.graph = cuda.CUDAGraph()
+                self.graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    result = function(self.inputs)
+                finally:
+                    self.graph.capture_end()
+            finally:
+                self.home.wait_stream(side)
+        self.outputs, self.structure = tree_flatten(result)
+        self.finished = cuda.Event()
+        self.finished.record(self.home)
+
+    def _rehearse(self, function: Callable[[Sequence[Tensor]], Any]) -> None:
+        """Runs the function on the capture's stream, where libraries then set up their workspaces, and vets it."""
+        with _HostWatch(self.device) as watch:
+            result = function(self.inputs)
+        if watch.found:
+            raise RuntimeError(watch.found)
+        for leaf in tree_leaves(result):
+            if not isinstance(leaf, (Tensor, *CONSTANTS)):
+                raise RuntimeError(f"it returns a {type(leaf).__name__}, which cannot be copied out of a graph")
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Any:
+        """The function's result, in memory of its own. Work goes on the current stream, after the previous call's."""
+        stream = cuda.current_stream(self.device)
+        stream.wait_event(self.finished)
+        for fixed, tensor in zip(self.inputs, tensors, strict=True):
+            fixed.copy_(tensor)
+            if stream != self.home:
+                fixed.record_stream(stream)
+        self.graph.replay()
+        outputs = [output.clone() if isinstance(output, Tensor) else output for output in self.outputs]
+        self.finished.record(stream)
+        return tree_unflatten(outputs, self.structure)

@@ -1,0 +1,144 @@
+"""Inference through CUDA graphs, which launch all of a model's kernels in one call."""
+
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor, cuda, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from steelblocks import backends
+from steelblocks.inference.capture import CONSTANTS, CapturedCall
+from steelblocks.layout import is_exporting
+from steelblocks.ops.operation import is_transformed, needs_grad
+
+DEVICE_TYPE = "cuda"
+
+
+class _Plan(Enum):
+    CAPTURE = "seen once; capture it if it comes again"
+    EAGER = "cannot be captured"
+
+
+class _Cache:
+    """What to do for each kind of call, least recently used first. A copy or a pickle of it is empty."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.plans: OrderedDict[Hashable, CapturedCall | _Plan] = OrderedDict()
+        self.slots: list[tuple[dict[str, Any], str]] = []
+        self.stamp: list[Any] = []
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Cache, ()
+
+    def clear(self) -> None:
+        with self.lock:
+            self.plans.clear()
+
+    def _read_stamp(self) -> list[Any]:
+        tensors = [table.get(name) for table, name in self.slots]
+        return [None if t is None else (t.data_ptr(), t.is_inference() or t._version) for t in tensors]
+
+    def follow(self, module: nn.Module) -> None:
+        """Empties the cache if a parameter or buffer has moved or changed: a graph holds bare addresses."""
+        if self.plans and self._read_stamp() == self.stamp:
+            return
+        self.plans.clear()
+        tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
+        self.slots = [(table, name) for table in tables for name in table]
+        self.stamp = self._read_stamp()
+
+
+def _signature(leaves: Sequence[Any]) -> Hashable | None:
+    """All that a graph fixes about a call with these arguments, or None if no graph can serve it."""
+    tensors = [leaf for leaf in leaves if type(leaf) is Tensor]
+    if not tensors or (device := tensors[0].device).type != DEVICE_TYPE or needs_grad(*tensors):
+        return None
+    if any(t.device != device or t.layout != torch.strided or t.numel() == 0 for t in tensors):
+        return None
+    if any(type(leaf) is not Tensor and type(leaf) not in CONSTANTS for leaf in leaves):
+        return None
+    if cuda.is_current_stream_capturing() or torch._C._len_torch_dispatch_stack() > 0 or is_transformed():
+        return None
+    arguments = tuple((x.shape, x.stride(), x.dtype) if type(x) is Tensor else (type(x), x) for x in leaves)
+    autocast = torch.is_autocast_enabled(DEVICE_TYPE) and torch.get_autocast_dtype(DEVICE_TYPE)
+    modes = autocast, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), backends.choice.name
+    return device, arguments, modes
+
+
+class GraphReplay(nn.Module):
+    """Runs `module` from CUDA graphs, with the results that it would give itself. Its attributes show through.
+
+    A graph serves one set of input shapes, dtypes and device. It is captured on the second such call, so a shape that
+    comes once costs nothing. Outputs are copies that a caller may keep. Threads may share the wrapper. Graphs are
+    dropped when the weights are moved, cast or changed.
+
+    The module is simply called where a graph cannot serve: in training mode, on the CPU, for gradients, under export,
+    compilation or another capture, and, with a warning, if it needs the host in the middle of its work. The module's
+    Python code, hooks included, does not run in a replay.
+
+    Args:
+        max_graphs: How many graphs to keep. Each holds the memory of one forward pass.
+    """
+
+    def __init__(self, module: nn.Module, max_graphs: int = 8) -> None:
+        super().__init__()
+        if max_graphs < 1:
+            raise ValueError(f"max_graphs must be at least 1, got {max_graphs}")
+        self.module, self.max_graphs, self.training = module, max_graphs, module.training
+        self._cache = _Cache()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or is_exporting() or self.module.training:
+            return self.module(*args, **kwargs)
+        leaves, structure = tree_flatten((args, kwargs))
+        if (signature := _signature(leaves)) is None:
+            return self.module(*args, **kwargs)
+
+        def call(tensors: Sequence[Tensor]) -> Any:
+            remaining = iter(tensors)
+            args, kwargs = tree_unflatten([next(remaining) if type(x) is Tensor else x for x in leaves], structure)
+            return self.module(*args, **kwargs)
+
+        key, tensors, cache = (signature, structure), [leaf for leaf in leaves if type(leaf) is Tensor], self._cache
+        with cache.lock:
+            cache.follow(self.module)
+            plan = cache.plans.get(key)
+            if plan is None:
+                result = call(tensors)
+                differentiable = any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(result))
+                cache.plans[key] = _Plan.EAGER if differentiable else _Plan.CAPTURE
+                if len(cache.plans) > self.max_graphs:
+                    cache.plans.popitem(last=False)
+                return result
+            cache.plans.move_to_end(key)
+            if plan is _Plan.CAPTURE:
+                try:
+                    plan = cache.plans[key] = CapturedCall(call, tensors)
+                except RuntimeError as error:
+                    plan = cache.plans[key] = _Plan.EAGER
+                    warnings.warn(f"{type(self.module).__name__} runs without a CUDA graph: {error}", stacklevel=4)
+            if not isinstance(plan, _Plan):
+                return plan(tensors)
+        return call(tensors)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("_"):
+                raise
+            return getattr(self.module, name)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._cache.clear()  # now, so that a model moved off a GPU leaves no memory behind on it
+        return super()._apply(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._cache.clear()  # tensors made in inference mode do not count their changes
+        super()._load_from_state_dict(*args)
