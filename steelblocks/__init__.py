@@ -1,6 +1,7 @@
 """Fused PyTorch layers for steel-defect detectors."""
 
 from steelblocks.backends import use_backend
+from steelblocks.loading import load
 from steelblocks.models import create_model, list_models
 from steelblocks.nn.conv import ConvBnAct
 from steelblocks.nn.deform_conv import DeformConv2d, accelerate
@@ -26,5 +27,6 @@ __all__ = [
     "create_model",
     "deform_conv2d",
     "list_models",
+    "load",
     "use_backend",
 ]
