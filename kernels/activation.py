@@ -1,0 +1,46 @@
+"""The activations and their slopes, on fp32 values. `KIND` is a value of `ops.activation.ACTIVATION_CODES`."""
+
+import triton
+import triton.language as tl
+
+NONE = tl.constexpr(0)
+SILU = tl.constexpr(1)
+GELU = tl.constexpr(2)
+SIGMOID = tl.constexpr(3)
+
+
+@triton.jit
+def sigmoid(x):
+    return 1.0 / (1.0 + tl.exp(-x))
+
+
+@triton.jit
+def _normal_cdf(x):
+    return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+
+
+@triton.jit
+def activate(x, KIND: tl.constexpr):
+    if KIND == SILU:
+        x = x * sigmoid(x)
+    elif KIND == GELU:
+        x = x * _normal_cdf(x)
+    elif KIND == SIGMOID:
+        x = sigmoid(x)
+    return x
+
+
+@triton.jit
+def slope(x, KIND: tl.constexpr):
+    """The derivative of `activate` at `x`."""
+    if KIND == SILU:
+        gate = sigmoid(x)
+        result = gate * (1.0 + x * (1.0 - gate))
+    elif KIND == GELU:
+        result = _normal_cdf(x) + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    elif KIND == SIGMOID:
+        gate = sigmoid(x)
+        result = gate * (1.0 - gate)
+    else:
+        result = tl.full(x.shape, 1.0, tl.float32)
+    return result

@@ -1,0 +1,32 @@
+"""Matrix products on tensor cores, such as a tile of pixels × channels by a 1×1 convolution's weights."""
+
+import torch
+import triton
+import triton.language as tl
+
+from .launch import INTERPRETING
+
+_UPCAST = tl.constexpr(INTERPRETING)  # the interpreter multiplies bf16 as if it were integers
+
+
+def conv_precision() -> str:
+    """`PRECISION` for a product that stands in for a convolution: TF32 if torch lets cuDNN use it."""
+    return "tf32" if torch.backends.cudnn.conv.fp32_precision == "tf32" else "tf32x3"
+
+
+def matmul_precision() -> str:
+    """`PRECISION` for a product that stands in for `torch.matmul`. Three TF32 products give fp32's accuracy."""
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+
+
+@triton.jit
+def dot(a, b, total, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
+    """total + a @ b in fp32, with both operands rounded to `DTYPE`. `total` may be None; sides are 16 or more."""
+    a, b = a.to(DTYPE), b.to(DTYPE)
+    if _UPCAST:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    if tl.float32 == DTYPE:
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total

@@ -1,0 +1,30 @@
+"""Host arithmetic for launches. Triton's own `cdiv` and `next_power_of_2` take microseconds a call from Python."""
+
+import functools
+
+import torch
+import triton
+
+INTERPRETING: bool = triton.knobs.runtime.interpret
+
+
+def cdiv(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def block_size(count: int, smallest: int = 1, largest: int = 1 << 20) -> int:
+    """The power of two that covers `count`, kept within two bounds."""
+    return max(smallest, min(1 << (count - 1).bit_length(), largest))
+
+
+@functools.cache
+def processors(device: torch.device) -> int:
+    """The number of multiprocessors to fill. The interpreter gets one, so that tiny maps still go round the loops."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).multi_processor_count
+    return 1 if INTERPRETING else 132  # compiling ahead of time, for an H100
+
+
+def needs_int64(*tensors: torch.Tensor | None) -> bool:
+    """True if an element of one of the tensors may lie 2³¹ or more past its first."""
+    return any(t is not None and t.untyped_storage().nbytes() >= t.element_size() << 31 for t in tensors)

@@ -1,0 +1,114 @@
+"""The pieces that the kernels share, and the checks that stand in for a GPU."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from steelblocks.kernels import statistics
+from steelblocks.kernels.activation import activate, slope
+from steelblocks.kernels.dot import conv_precision, dot, matmul_precision
+from steelblocks.kernels.statistics import add_tile, store_moments
+from steelblocks.ops.activation import ACTIVATION_CODES, ACTIVATIONS
+from tests.kernels.cases import laid_out, on_triton
+from tests.kernels.workers import call_in
+
+
+@triton.jit
+def _activation(x, values, slopes, KIND: tl.constexpr):
+    index = tl.arange(0, 256)
+    tl.store(values + index, activate(tl.load(x + index), KIND))
+    tl.store(slopes + index, slope(tl.load(x + index), KIND))
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@on_triton
+def test_activations_and_slopes(device, name):
+    x = torch.cat([torch.linspace(-12, 12, 252), torch.tensor([-1e4, -100, 100, 1e4])]).to(device)
+    values, slopes = torch.empty_like(x), torch.empty_like(x)
+    _activation[(1,)](x, values, slopes, ACTIVATION_CODES[name])
+    expected, expected_slopes = torch.func.jvp(ACTIVATIONS[name], (x,), (torch.ones_like(x),))
+    torch.testing.assert_close(values, expected)
+    torch.testing.assert_close(slopes, expected_slopes)
+
+
+@triton.jit
+def _product(a, b, result, PRECISION: tl.constexpr):
+    index = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    tl.store(result + index, dot(tl.load(a + index), tl.load(b + index), None, a.dtype.element_ty, PRECISION))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@on_triton
+def test_dot_accumulates_in_fp32(device, dtype):
+    a, b = torch.randn(2, 16, 16, device=device).to(dtype)
+    result = torch.empty(16, 16, device=device)
+    _product[(1,)](a, b, result, matmul_precision())
+    torch.testing.assert_close(result, (a.double() @ b.double()).float())
+
+
+@pytest.mark.parametrize(("allowed", "expected"), [(True, "tf32"), (False, "tf32x3")])
+def test_precision_follows_torch(allowed, expected):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+        assert conv_precision() == expected
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    precision = matmul_precision()
+    torch.backends.cuda.matmul.allow_tf32 = False
+    assert precision == expected
+
+
+def assert_accurate(actual, x):
+    variance, mean = torch.var_mean(x.double(), (0, 2, 3), correction=0)
+    torch.testing.assert_close(actual[0].double(), mean, rtol=2e-7, atol=0)
+    torch.testing.assert_close(actual[1].double(), variance, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("layout", ["channels_last", "contiguous", "sliced"])
+@on_triton
+def test_statistics_far_from_zero(device, layout):
+    maps = [laid_out(torch.randn(3, 9, 37, 31, device=device) * 0.1 + mean, layout) for mean in (100, -7)]
+    actual = statistics.batch_statistics(maps)
+    assert torch.equal(actual, statistics.batch_statistics(maps))
+    for rows, x in zip(actual, maps, strict=True):
+        assert_accurate(rows, x)
+
+
+@triton.jit
+def _moments(x, moments, pixels):
+    channel = tl.arange(0, 4)
+    count, mean, squares = 0.0, tl.zeros((4,), tl.float32), tl.zeros((4,), tl.float32)
+    for step in range(3):
+        pixel = (tl.program_id(0) * 3 + step) * 64 + tl.arange(0, 64)
+        values = tl.load(x + pixel[:, None] * 4 + channel[None, :], (pixel < pixels)[:, None], float("nan"))
+        count, mean, squares = add_tile(count, mean, squares, values, pixel < pixels)
+    store_moments(moments, tl.program_id(0), channel, 4, count, mean, squares)
+
+
+@on_triton
+def test_moments_gathered_by_a_kernel(device):
+    x = laid_out(torch.randn(1, 4, 50, 41, device=device) * 0.1 + 100, "channels_last")
+    moments = statistics.empty_moments(x, 12, 4)
+    _moments[(12,)](x, moments, 50 * 41)
+    assert_accurate(statistics.merge_moments(moments), x)
+
+
+@pytest.mark.parametrize("parts", [1, 40, 300])
+@on_triton
+def test_sum_parts(device, parts):
+    partials = torch.randn(parts, 3, 7, device=device)
+    torch.testing.assert_close(statistics.sum_parts(partials), partials.double().sum(0).float())
+
+
+@triton.jit
+def _fill(x, step):
+    tl.store(x + tl.program_id(0) * step + tl.arange(0, 4), 1.0)
+
+
+def fill(step):
+    _fill[(2,)](torch.zeros(8), step)
+
+
+@pytest.mark.parametrize(("step", "message"), [(5, "outside its tensors"), (3, "what another writes")])
+def test_the_interpreter_reports_bad_accesses(step, message):
+    with pytest.raises(Exception, match=message):
+        call_in("interpreter", fill, step)
