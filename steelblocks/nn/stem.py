@@ -1,14 +1,18 @@
 """The Sobel stem: an edge branch and a texture branch, fused, weighted by channel, and halved in size."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steelblocks.layout import in_format_of
+from steelblocks.layout import in_format_of, is_exporting
 from steelblocks.nn.conv import ConvBnAct, convolve
 from steelblocks.nn.eca import ECA
-from steelblocks.nn.norms import make_norm, normalise
+from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, track, uses_batch
+from steelblocks.ops import sobel_stem
 from steelblocks.ops.edges import canny, laplacian_kernels, sobel_kernels
+from steelblocks.ops.operation import autocast, needs_grad
 
 _EDGE_MAPS = {"sobel": 2, "laplacian": 1, "learnable": 2, "canny": 1}  # for each input channel
 _FUSIONS = ("concat", "add", "texture", "edges")
@@ -43,6 +47,14 @@ class EdgeBranch(nn.Module):
 
     def extra_repr(self) -> str:
         return f"kind={self.kind!r}, stride={self.stride}"
+
+
+def _is_bare(conv: Any) -> bool:
+    return is_plain(conv, nn.Conv2d) and conv.bias is None and conv.padding_mode == "zeros"
+
+
+def _is_plain_unit(unit: Any) -> bool:
+    return is_plain(unit, ConvBnAct) and unit.activation == "silu" and _is_bare(unit.conv)
 
 
 class SobelStem(nn.Module):
@@ -81,8 +93,50 @@ class SobelStem(nn.Module):
         self.fusion = ConvBnAct(out_channels if self.concatenates else half, out_channels)
         self.eca = ECA(out_channels) if eca else None
         self.reduce = None if strided else ConvBnAct(out_channels, out_channels, 3, 2)
+        # The children whose parameters the kernels read. The other variants have none, and call every child.
+        has_kernels = edges == "sobel" and self.concatenates and not strided
+        self.reads_directly = ("edges", "texture", "fusion", "reduce") if has_kernels else ()
+
+    def _is_fusable(self: Any) -> bool:
+        """True if the kernels can stand in for the children: no host has replaced, hooked or changed one."""
+        if not self.reads_directly:
+            return False
+        edges, eca = self.edges, self.eca
+        return (
+            is_plain(edges, EdgeBranch)
+            and _is_bare(edges.mix)
+            and all(map(_is_plain_unit, (self.texture, self.fusion, self.reduce)))
+            and all(is_fusable(child.bn) for child in (edges, self.texture, self.fusion))
+            and (eca is None or (is_plain(eca, ECA) and is_plain(eca.conv, nn.Conv1d)))
+        )
+
+    def _fused(self: Any, x: Tensor) -> Tensor | None:
+        """The block on one operation, or None if no back end takes the call."""
+        edges, texture, fusion, eca, reduce = self.edges, self.texture, self.fusion, self.eca, self.reduce
+        norms, last = [edges.bn, texture.bn, fusion.bn], reduce.bn
+        attention = None if eca is None else eca.conv.weight
+        tensors: list[Any] = [autocast(x), edges.mix.weight, texture.conv.weight, fusion.conv.weight, attention]
+        tensors += [reduce.conv.weight, *(t for norm in norms for t in norm_tensors(norm))]
+        folds = is_fusable(last) and not uses_batch(last) and not needs_grad(*tensors, last.weight, last.bias)
+        tensors += norm_tensors(last) if folds else [None] * 4
+        eps = [norm.eps for norm in ([*norms, last] if folds else norms)]
+        if sobel_stem.operation.backend(*tensors, eps=eps) == "reference":
+            return None
+        result, statistics, *_ = sobel_stem.operation(*tensors, eps=eps)
+        start = 0
+        for norm in norms:
+            if uses_batch(norm):
+                track(norm, statistics[:, start : start + norm.num_features], x.numel() // self.in_channels)
+            start += norm.num_features
+        return result if folds else normalise([result], [last], "silu")
 
     def forward(self, x: Tensor) -> Tensor:
+        if not is_exporting():
+            if x.dim() != 4 or x.shape[1] != self.in_channels or not x.is_floating_point():
+                expected = f"a floating-point N×{self.in_channels}×H×W image"
+                raise ValueError(f"expected {expected}, got {x.dtype} of shape {tuple(x.shape)}")
+            if self._is_fusable() and (result := self._fused(x)) is not None:
+                return result
         branches = [branch(x) for branch in (self.edges, self.texture) if branch is not None]
         features = self.fusion(torch.cat(branches, 1) if self.concatenates else sum(branches[1:], branches[0]))
         if self.eca is not None:

@@ -6,7 +6,6 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import fuse_conv_bn_eval
 
 import steelblocks
 
@@ -104,13 +103,4 @@ def from_block(block):
     kinds = {steelblocks.SobelStem: SobelStem, steelblocks.ECA: ECA, steelblocks.SDEP: SDEP}
     plain = kinds[type(block)](copy.deepcopy(block))
     plain.training = block.training
-    return plain
-
-
-def fold(plain):
-    """A copy of a plain twin for inference, with every BatchNorm that follows a convolution folded into it."""
-    plain = copy.deepcopy(plain).eval()
-    for unit in list(plain.modules()):
-        if isinstance(unit, Unit) and isinstance(unit.conv, nn.Conv2d):
-            unit.conv, unit.bn = fuse_conv_bn_eval(unit.conv, unit.bn), nn.Identity()
     return plain

@@ -1,0 +1,35 @@
+"""ECA on csrc/cpu/eca.cpp, which takes either memory format as it is."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from steelblocks.cpu import native
+from steelblocks.cpu.tensors import dense, empty
+from steelblocks.layout import is_channels_last, memory_format
+from steelblocks.ops.eca import through_gates
+
+
+def _as(x: Tensor, like: Tensor) -> Tensor:
+    return x.float().contiguous(memory_format=memory_format(like))
+
+
+def forward(input: Tensor, weight: Tensor) -> list[Tensor]:
+    x = _as(input, input)
+    result, pooled = torch.empty_like(x), empty(2, *x.shape[:2])
+    native.eca_forward(x, dense(weight), is_channels_last(input), result, pooled)
+    return [result, pooled]
+
+
+def backward(
+    grad: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], input: Tensor, weight: Tensor
+) -> list[Tensor | None]:
+    (pooled,), channels_last = extras, is_channels_last(input)
+    grad, gate_grad, input_grad = _as(grad, input), empty(*input.shape[:2]), None
+    native.eca_gate_sums(_as(input, input), grad, channels_last, gate_grad)
+    offsets, weight_grad = through_gates(gate_grad, pooled, weight.float(), input.shape[2] * input.shape[3])
+    if needs[0]:
+        input_grad = torch.empty_like(grad)
+        native.eca_input_gradient(grad, pooled[1], offsets, channels_last, input_grad)
+    return [input_grad, weight_grad if needs[1] else None]
