@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from torch import nn
 
-import steelblocks
 from steelblocks.models.blocks import C2PSA, SPPF, Attention, C3k2, Concat
 from steelblocks.models.head import Detect
 from steelblocks.models.switches import LWGA_MODES, Switches
 from steelblocks.nn.conv import ConvBnAct
 from steelblocks.nn.dlka import DLKA
+from steelblocks.nn.lwga import LWGA
+from steelblocks.nn.sdep import SDEP
+from steelblocks.nn.stem import SobelStem
 
 
 class Scale(NamedTuple):
@@ -94,7 +96,7 @@ class _Table:
         width, switches = self.scale.width(nominal), self.switches
         if not switches.stem:
             return self.downsample(nominal)
-        module = steelblocks.SobelStem(
+        module = SobelStem(
             self.width,
             width,
             edges=switches.stem_edges,
@@ -113,7 +115,7 @@ class _Table:
 
     def c3k2(self, nominal: int, deep: bool = False, expansion: float = 0.5, kernel_size: int = 3) -> None:
         width, number, switches = self.scale.width(nominal), len(self.layers), self.switches
-        lwga = steelblocks.LWGA(width, LWGA_MODES[number]) if switches.lwga and number in switches.lwga_layers else None
+        lwga = LWGA(width, LWGA_MODES[number]) if switches.lwga and number in switches.lwga_layers else None
         units, deep = self.scale.units, deep or self.scale.deep
         self.add(C3k2(self.width, width, units, deep, expansion, kernel_size, switches.repconv, lwga), width)
 
@@ -135,7 +137,7 @@ class _Table:
 
     def concat(self, main: int, lateral: int, sdep: bool = False) -> None:
         width = self.layers[lateral].width
-        module = Concat(steelblocks.SDEP(width), replace=self.switches.sdep_mode == "replace") if sdep else Concat()
+        module = Concat(SDEP(width), replace=self.switches.sdep_mode == "replace") if sdep else Concat()
         copies = 2 if sdep and not module.replace else 1
         self.add(module, self.layers[main].width + copies * width, (main, lateral))
 
