@@ -1,0 +1,266 @@
+"""Every test runs on CUDA, and on the CPU with a stand-in that records operators and replays them in place."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from steelblocks import create_model
+from steelblocks.inference import capture, graphs
+from steelblocks.inference.graphs import GraphReplay
+from tests.weights import as_if_trained
+
+pytestmark = pytest.mark.filterwarnings("error:.*without a CUDA graph")
+
+
+class RecordedGraph(TorchDispatchMode):
+    """As a CUDA graph does, it runs no Python of the model's, and reads and writes the memory that it captured."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self.steps.append((func, args, kwargs or {}, result))
+        return result
+
+    def capture_begin(self, capture_error_mode):
+        self.steps = []
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+
+    def replay(self):
+        for func, args, kwargs, result in self.steps:
+            for old, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor):
+                    old.copy_(new)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        stream = SimpleNamespace(wait_stream=lambda other: None, wait_event=lambda event: None)
+        stand_in = SimpleNamespace(
+            CUDAGraph=RecordedGraph,
+            Event=lambda: SimpleNamespace(record=lambda stream: None),
+            Stream=lambda device: stream,
+            current_stream=lambda device: stream,
+            device=nullcontext,
+            stream=nullcontext,
+            is_current_stream_capturing=lambda: False,
+        )
+        monkeypatch.setattr(capture, "cuda", stand_in)
+        monkeypatch.setattr(graphs, "cuda", stand_in)
+        monkeypatch.setattr(graphs, "DEVICE_TYPE", "cpu")
+    return request.param
+
+
+class Counted(nn.Module):
+    """Counts the runs of its Python code, which a replay does not add to."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(2, 3, 3, padding=1).requires_grad_(False)
+        self.runs = 0
+
+    def formula(self, x, gain=1.0):
+        return self.conv(x).sigmoid() * gain
+
+    def forward(self, x, gain=1.0):
+        self.runs += 1
+        return self.formula(x, gain)
+
+
+def wrapped(device, **options):
+    return GraphReplay(Counted().to(device).eval(), **options)
+
+
+def image(device, size=5):
+    return torch.randn(1, 2, size, size + 1, device=device)
+
+
+def replays(model, x, **kwargs):
+    """Checks three calls' results, and says whether the last came from a graph."""
+    for _ in range(3):
+        x, runs = x + 1, model.runs
+        assert_close(model(x, **kwargs), model.formula(x, **kwargs))
+    return model.runs == runs
+
+
+def test_kept_outputs_survive_later_calls_of_any_shape(device):
+    model = wrapped(device)
+    inputs = [image(device, size) for size in (5, 7) * 4]
+    outputs = [model(x) for x in inputs]
+    assert model.runs == 6  # for each shape: the first call, the rehearsal and the capture
+    assert_close(outputs, [model.formula(x) for x in inputs])
+
+
+def test_constants_formats_and_modes_get_graphs_of_their_own(device):
+    model, x = wrapped(device), image(device)
+    with torch.inference_mode():
+        assert replays(model, x)
+    assert replays(model, x)
+    assert replays(model, x, gain=2.0)
+    assert replays(model, x, gain=3.0)
+    assert replays(model, x.contiguous(memory_format=torch.channels_last))
+    with torch.autocast(device, torch.bfloat16):
+        assert model(x).dtype == torch.bfloat16
+
+
+def test_nested_arguments_and_results(device):
+    class Pair(nn.Module):
+        def forward(self, pair, *, extra):
+            return {"sum": pair[0] + pair[1], "rest": (extra * 2, None, "text")}
+
+    model = GraphReplay(Pair().eval())
+    for _ in range(4):
+        a, b, c = (image(device) for _ in range(3))
+        result = model([a, b], extra=c)
+        assert_close((result["sum"], result["rest"][0]), (a + b, c * 2))
+        assert result["rest"][1:] == (None, "text")
+
+
+def test_the_least_recently_used_graph_goes(device):
+    model = wrapped(device, max_graphs=2)
+    for size in (3, 4, 3, 5):
+        assert replays(model, image(device, size))
+    runs = model.runs
+    model(image(device, 3))
+    assert model.runs == runs
+    model(image(device, 4))
+    assert model.runs == runs + 1
+    with pytest.raises(ValueError, match="max_graphs"):
+        wrapped(device, max_graphs=0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.double().float(),
+        lambda model: model.module.half().float(),
+        lambda model: model.conv.weight.mul_(2),
+        lambda model: setattr(model.conv, "bias", nn.Parameter(model.conv.bias + 1, requires_grad=False)),
+        lambda model: model.load_state_dict({key: -value for key, value in model.state_dict().items()}),
+    ],
+    ids=["cast", "inner-cast", "in-place", "replaced", "loaded"],
+)
+def test_changed_weights_drop_the_graphs(device, change):
+    model, x = wrapped(device), image(device)
+    assert replays(model, x)
+    runs, _old_memory = model.runs, [p.detach() for p in model.parameters()]
+    change(model)
+    assert replays(model, x)
+    assert model.runs > runs
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_has_graphs_of_its_own(device, duplicate):
+    model, x = wrapped(device), image(device)
+    assert replays(model, x)
+    twin = duplicate(model)
+    twin.conv.weight.neg_()
+    assert replays(twin, x)
+    assert replays(model, x)
+
+
+def test_gradients_and_training_are_eager(device):
+    model, x = wrapped(device), image(device)
+    assert not replays(model, x.clone().requires_grad_())
+    assert not replays(model.train(), x)
+    model.eval().requires_grad_()
+    assert not replays(model, x)
+    assert model(x).requires_grad
+    with torch.no_grad():
+        assert replays(model, x)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x * x.max().item(), lambda x: x[x > 0], lambda x: x if x.sum() > 0 else -x, lambda x: x.nonzero()],
+    ids=["item", "mask", "branch", "nonzero"],
+)
+def test_a_model_that_needs_the_host_runs_eagerly(device, function, mode):
+    module = nn.Module().eval()
+    module.forward = function
+    model, inputs = GraphReplay(module), [image(device) for _ in range(5)]
+    with mode(), pytest.warns(UserWarning, match="waits for values") as caught:
+        outputs = [model(x) for x in inputs]
+    assert len(caught) == 1
+    assert_close(outputs, [function(x) for x in inputs])
+
+
+def test_an_opaque_result_is_never_shared(device):
+    module = nn.Module().eval()
+    module.forward = lambda x: SimpleNamespace(value=x + 1)
+    model, inputs = GraphReplay(module), [image(device) for _ in range(4)]
+    with pytest.warns(UserWarning, match="returns a SimpleNamespace"):
+        outputs = [model(x) for x in inputs]
+    assert_close([output.value for output in outputs], [x + 1 for x in inputs])
+
+
+def test_threads_on_their_own_streams(device):
+    model, inputs = wrapped(device), [image(device, 5 + index % 2) for index in range(64)]
+    expected = [model.formula(x).cpu() for x in inputs]
+
+    def work(x):
+        with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else nullcontext():
+            return model(x).cpu()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(work, inputs)), expected)
+    assert model.runs == 6
+
+
+def test_export_and_compile_see_the_module(device):
+    model, x = wrapped(device), image(device)
+    model.module.forward = model.formula
+    for _ in range(3):
+        model(x)
+    other = image(device)
+    assert_close(torch.export.export(model, (x,)).module()(other), model.formula(other))
+    assert_close(torch.compile(model, backend="eager", fullgraph=True)(other), model.formula(other))
+
+
+def test_a_cpu_input_is_eager():
+    assert not replays(wrapped("cpu"), image("cpu"))
+
+
+@pytest.mark.gpu
+def test_inside_a_callers_capture():
+    model, x = wrapped("cuda"), image("cuda")
+    assert replays(model, x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = model(x)
+    x.normal_()
+    graph.replay()
+    assert_close(output, model.formula(x))
+
+
+@pytest.mark.gpu
+def test_a_model_that_copies_to_the_host_runs_eagerly():
+    module = nn.Module().eval()
+    module.forward = lambda x: x.cpu() + 1
+    model, inputs = GraphReplay(module), [image("cuda") for _ in range(3)]
+    with pytest.warns(UserWarning, match="not on cuda"):
+        outputs = [model(x) for x in inputs]
+    assert_close(outputs, [x.cpu() + 1 for x in inputs])
+
+
+@pytest.mark.parametrize("name", ["yolo11n", "yolo11n-llr", "efas-yolo-n"])
+@torch.no_grad()
+def test_detectors_are_captured(device, name):
+    inputs = torch.rand(3, 2, 3, 64, 96, device=device)
+    detector = as_if_trained(create_model(name, 6).to(device), inputs[0])
+    model = GraphReplay(detector)
+    assert_close([model(x) for x in inputs], [detector(x) for x in inputs], atol=1e-3, rtol=1e-3)
+    assert model.strides == (8, 16, 32)
