@@ -12,6 +12,7 @@ from steelblocks.nn.repconv import RepConv
 from steelblocks.nn.sdep import SDEP
 from steelblocks.nn.stem import SobelStem
 from steelblocks.ops.deform_conv import deform_conv2d
+from steelblocks.ops.deform_conv_onnx import portable_onnx
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,5 +29,6 @@ __all__ = [
     "deform_conv2d",
     "list_models",
     "load",
+    "portable_onnx",
     "use_backend",
 ]

@@ -1,7 +1,12 @@
 """Memory formats: an output keeps its input's, and the kernels work channels-last."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor
+
+Result = TypeVar("Result")
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -35,3 +40,15 @@ def in_format_of(x: Tensor, like: Tensor) -> Tensor:
     if is_exporting():
         return x
     return to_channels_last(x) if is_channels_last(like) else x.contiguous()
+
+
+def untraced(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+    """Calls `function` out of torch.jit.trace's sight. There, sizes are tensors, and each test of one warns."""
+    if not torch.jit.is_tracing():
+        return function(*args, **kwargs)
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from steelblocks.layout import empty_map
+from steelblocks.layout import empty_map, is_exporting, untraced
+from steelblocks.ops import deform_conv_onnx
 from steelblocks.ops.operation import Operation, autocast
-from steelblocks.ops.window import LIMIT, IntPair, is_depthwise, output_size, pair
+from steelblocks.ops.window import LIMIT, IntPair, is_depthwise, output_size, pair, tap_positions
 
 
 def _coordinates(shift: Tensor, grid: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -37,13 +38,11 @@ def reference(
     groups, offset_groups = channels // group_channels, offset_channels // (2 * taps)
     exact = torch.promote_types(input.dtype, torch.float32)
 
-    def grid(axis: int, kernel: int, size: int) -> Tensor:
-        tap = torch.arange(kernel, device=input.device) * dilation[axis] - padding[axis]
-        return (tap[:, None] + torch.arange(size, device=input.device) * stride[axis]).to(exact)
-
     shift = offset.to(exact).reshape(n, offset_groups, rows, columns, 2, out_height, out_width)
-    top, down = _coordinates(shift[:, :, :, :, 0], grid(0, rows, out_height)[:, None, :, None], height)
-    left, right = _coordinates(shift[:, :, :, :, 1], grid(1, columns, out_width)[:, None, :], width)
+    grid_y = tap_positions(rows, out_height, stride[0], padding[0], dilation[0], shift)[:, None, :, None]
+    grid_x = tap_positions(columns, out_width, stride[1], padding[1], dilation[1], shift)[:, None, :]
+    top, down = _coordinates(shift[:, :, :, :, 0], grid_y, height)
+    left, right = _coordinates(shift[:, :, :, :, 1], grid_x, width)
     points = (n, offset_groups, 1, taps * pixels)
     index, down, right = (top * (width + 4) + left).reshape(points), down.reshape(points), right.reshape(points)
     bordered = F.pad(input.to(exact), (2, 2, 2, 2))
@@ -104,7 +103,8 @@ def _check(
         raise ValueError(f"the input's {channels} channels must be a multiple of weight.shape[1], {group_channels}")
     if out_channels % (groups := channels // group_channels):
         raise ValueError(f"the {out_channels} output channels must be a multiple of the {groups} weight groups")
-    if height + 2 * window["padding"][0] > LIMIT or width + 2 * window["padding"][1] > LIMIT:
+    padded = height + 2 * window["padding"][0], width + 2 * window["padding"][1]
+    if not is_exporting() and (padded[0] > LIMIT or padded[1] > LIMIT):  # a dynamic size must stay unbounded
         raise ValueError(f"a side of the padded input may be {LIMIT} at most, got {height}×{width} and its padding")
     size = output_size(input, weight, **window)
     if size[0] < 1 or size[1] < 1:
@@ -150,5 +150,7 @@ def deform_conv2d(
         "padding": pair("padding", padding, 0),
         "dilation": pair("dilation", dilation, 1),
     }
-    _check(input, offset, weight, bias, mask, **window)
+    untraced(_check, input, offset, weight, bias, mask, **window)
+    if (opset := deform_conv_onnx.target_opset()) >= deform_conv_onnx.GRID_SAMPLE_OPSET:
+        return deform_conv_onnx.for_onnx(opset, autocast(input), offset, weight, bias, mask, **window)
     return operation(autocast(input), offset, weight, bias, mask, **window)[0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 IntPair = int | Sequence[int]
@@ -33,3 +34,9 @@ def flatten(stride: Sequence[int], padding: Sequence[int], dilation: Sequence[in
 
 def is_depthwise(input: Tensor, weight: Tensor) -> bool:
     return weight.shape[1] == 1 and weight.shape[0] == input.shape[1]
+
+
+def tap_positions(taps: int, outputs: int, stride: int, padding: int, dilation: int, like: Tensor) -> Tensor:
+    """taps×outputs: where each tap lies along one axis of the input, with the dtype and device of `like`."""
+    tap = torch.arange(taps, device=like.device) * dilation - padding
+    return (tap[:, None] + torch.arange(outputs, device=like.device) * stride).to(like.dtype)
