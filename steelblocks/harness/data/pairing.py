@@ -1,0 +1,61 @@
+"""Finding files, and the image that a label or a line of a list means."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from steelblocks.harness.images import SUFFIXES
+
+
+def _refuse(error: OSError) -> None:
+    raise error
+
+
+def find_files(folders: Iterable[Path]) -> list[Path]:
+    """Every file under the folders, through links, but for hidden ones and what macOS adds to archives."""
+    found, seen = [], set()
+    for folder in folders:
+        for parent, children, names in os.walk(folder, onerror=_refuse, followlinks=True):
+            children[:] = sorted(name for name in children if name[0] != "." and name != "__MACOSX")
+            if (real := os.path.realpath(parent)) in seen:
+                children.clear()
+            else:
+                seen.add(real)
+                found += [Path(parent, name) for name in sorted(names) if name[0] != "."]
+    return found
+
+
+def folded(name: str) -> str:
+    """One spelling for the names that Windows and macOS take to be the same."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def stem(name: str) -> str:
+    """A file's name without an image's or a label's suffix. Other dots belong to the name."""
+    base, suffix = os.path.splitext(folded(name))
+    return base if suffix in (*SUFFIXES, ".txt", ".xml") else base + suffix
+
+
+class ImageIndex:
+    """Finds images by name, in a time that does not grow with the number that share it."""
+
+    def __init__(self, images: Iterable[Path]) -> None:
+        self.named: dict[str, set[Path]] = defaultdict(set)
+        self.marked: dict[tuple[str, str], set[Path]] = defaultdict(set)
+        for path in images:
+            key = stem(path.name)
+            self.named[key].add(path)
+            for mark in (*path.parts, f"depth {len(path.parts)}"):
+                self.marked[key, folded(mark)].add(path)
+
+    def find(self, name: str, folders: Iterable[str] = (), hints: Iterable[str] = ()) -> list[Path]:
+        """Images of that name that are in all the `folders`; of several, those that the hints favour."""
+        key = stem(name)
+        found = self.named.get(key, set())
+        for folder in folders:
+            found = found & self.marked.get((key, folded(folder)), set())
+        for hint in hints:
+            found = found & self.marked.get((key, folded(hint)), set()) or found
+        return sorted(found)

@@ -1,0 +1,133 @@
+"""Which images are for training, validation and testing."""
+
+import hashlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path, PureWindowsPath
+
+from steelblocks.harness.data.annotation import read_lines
+from steelblocks.harness.data.dataset import Problem, Sample
+from steelblocks.harness.data.pairing import ImageIndex, stem
+
+SPLITS = ("train", "val", "test")
+SPLIT_NAMES = {name: name for name in SPLITS} | {
+    "training": "train",
+    "valid": "val",
+    "validation": "val",
+    "testing": "test",
+}
+
+
+def split_words(name: str) -> list[str]:
+    """The words of a name that stand for a split: `val2017` in `instances_val2017`."""
+    return [word for word in re.split(r"[\W_]+", name.lower()) if word.rstrip("0123456789") in SPLIT_NAMES]
+
+
+def split_named_in(names: Iterable[str]) -> str | None:
+    """The split of the last name that stands for exactly one."""
+    for name in reversed(list(names)):
+        if len(words := split_words(name)) == 1:
+            return SPLIT_NAMES[words[0].rstrip("0123456789")]
+    return None
+
+
+def find_lists(files: Iterable[Path], problems: list[Problem]) -> dict[str, list[Path]]:
+    """Files such as `train.txt` and `2007_val.txt`, from one folder. VOC's own `ImageSets/Main` comes first."""
+    folders: dict[Path, dict[str, list[Path]]] = defaultdict(dict)
+    for path in files:
+        match = re.fullmatch(r"(?:\d+_)?([a-z]+)\d*(?:_list)?\.txt", path.name.lower())
+        if match and (match[1] in SPLIT_NAMES or match[1] == "trainval"):
+            folders[path.parent].setdefault(SPLIT_NAMES.get(match[1], match[1]), []).append(path)
+    if not folders:
+        return {}
+    chosen, *others = sorted(folders, key=lambda folder: (folder.name.lower() != "main", len(folder.parts)))
+    problems += [Problem(other, "ignored files", f"the split lists in {chosen} are used") for other in others]
+    lists = folders[chosen]
+    if both := lists.pop("trainval", None):
+        lists.setdefault("train", both)
+    return lists
+
+
+def listed_images(place: Path, images: list[Path], index: ImageIndex, problems: list[Problem]) -> list[Path]:
+    """The images in a folder, or those that a list names by their stems or by paths that may be long dead."""
+    if place.is_dir():
+        return [path for path in images if path.parts[: len(place.parts)] == place.parts]
+    try:
+        lines = read_lines(place)
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from error
+    found, missing = [], []
+    for line, text in lines:
+        entry = PureWindowsPath(text.strip('"'))
+        if matches := index.find(entry.name, hints=[*reversed(entry.parts), place.stem]):
+            found += matches
+        else:
+            missing.append(f"line {line}, {text!r:.100}")
+    if missing:
+        problems.append(Problem(place, "missing image", f"{len(missing)} entries name no image, from {missing[0]}"))
+    return found
+
+
+def deal(samples: list[Sample], names: list[str]) -> dict[str, list[Sample]]:
+    """Deals samples to `names` in turn, class by class, in an order that depends on the files alone.
+
+    Images with the same pixels or the same name stay together. Each counts for the rarest class that it shows.
+    """
+    leaders: dict[str | bytes, str | bytes] = {}
+
+    def leader(key: str | bytes) -> str | bytes:
+        while leaders.setdefault(key, key) != key:
+            leaders[key] = leaders[leaders[key]]
+            key = leaders[key]
+        return key
+
+    # Roboflow names the augmented copies of a picture `name_jpg.rf.hash`.
+    stems = {sample: stem(sample.path.name).partition(".rf.")[0] for sample in samples}
+    for sample in samples:
+        leaders[leader(sample.digest)] = leader(stems[sample])
+    groups = defaultdict(list)
+    for sample in samples:
+        groups[leader(sample.digest)].append(sample)
+    frequency = Counter(label for sample in samples for label in set(sample.labels.tolist()))
+
+    def order(group: list[Sample]) -> tuple[tuple[int, int], bytes]:
+        shown = [(-frequency[label], label) for sample in group for label in sample.labels.tolist()]
+        name = min(stems[sample] for sample in group)
+        return max(shown, default=(0, 0)), hashlib.sha256(name.encode(errors="replace")).digest()
+
+    ordered = sorted(groups.values(), key=order)
+    dealt = {sample: names[turn % len(names)] for turn, group in enumerate(ordered) for sample in group}
+    return {name: [sample for sample in samples if dealt[sample] == name] for name in names}
+
+
+def complete(samples: list[Sample], given: dict[str, set[Path]], problems: list[Problem]) -> dict[str, list[Sample]]:
+    """The splits as given; 8:1:1 where none are, and a ninth of training for validation where that one is not."""
+    covered = sum(any(sample.path in paths for paths in given.values()) for sample in samples)
+    if covered < len(samples) / 2 and (stale := [problem for problem in problems if problem.kind == "missing image"]):
+        detail = f"the split lists are of another copy: they name only {covered} of these {len(samples)} images"
+        problems.append(Problem(stale[0].where, "ignored files", detail))
+        covered = 0
+    if not covered:
+        return deal(samples, ["train", "val", *["train"] * 4, "test", *["train"] * 3])
+    splits = {name: [sample for sample in samples if sample.path in given.get(name, ())] for name in SPLITS}
+    used = {sample for members in splits.values() for sample in members}
+    problems += [Problem(s.path, "in no split", "the image is left out") for s in samples if s not in used]
+    if splits["train"] and not splits["val"]:
+        folder = splits["train"][0].path.parent
+        problems.append(Problem(folder, "no validation split", "a ninth of the training images is set aside as one"))
+        splits |= deal(splits["train"], ["train", "val", *["train"] * 7])
+    return splits
+
+
+def find_repeats(splits: dict[str, list[Sample]]) -> list[Problem]:
+    """Pictures that occur twice: a duplicate within a split, a leak between two."""
+    problems, first = [], dict[bytes, tuple[str, Sample]]()
+    for name, samples in splits.items():
+        for sample in samples:
+            other_name, other = first.setdefault(sample.digest, (name, sample))
+            if other_name != name:
+                problems.append(Problem(sample.path, "leak", f"in {name}, and in {other_name} as {other.path}"))
+            elif other is not sample:
+                problems.append(Problem(sample.path, "duplicate image", f"the same picture as {other.path}"))
+    return problems
