@@ -1,0 +1,34 @@
+"""Score a checkpoint on a data set: precision, recall, mAP50 and mAP50-95, by class."""
+
+import argparse
+import json
+from pathlib import Path
+
+from steelblocks.cli import _options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _options.add_data(parser)
+    parser.add_argument("--weights", type=Path, required=True, metavar="FILE", help="a checkpoint")
+    parser.add_argument("--split", choices=("train", "val", "test", "all"), default="val", help="(default: val)")
+    parser.add_argument("--plots", type=Path, metavar="DIR", help="draw the curves and the confusion matrix there")
+    _options.add_device(parser)
+    _options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from steelblocks.harness import console
+    from steelblocks.harness.checkpoint import read_checkpoint
+    from steelblocks.harness.data import read_dataset
+    from steelblocks.harness.evaluate import evaluate
+    from steelblocks.harness.processes import choose_device
+
+    device, checkpoint, dataset = choose_device(args.device), read_checkpoint(args.weights), read_dataset(args.data)
+    if args.plots:
+        dataset.refuse_output(args.plots)
+    console.warn_of(dataset.problems)
+    summary = evaluate(checkpoint, dataset, args.split, device, args.plots)
+    if args.json:
+        print(json.dumps(summary))
+    else:
+        console.print_scores(summary)

@@ -1,0 +1,59 @@
+"""Find defects in images.
+
+Boxes are x1, y1, x2, y2 in the upright image's own pixels, from 0. If an image cannot be read, the others are still
+done, and the exit status is 1.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from steelblocks.cli import _options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("images", type=Path, nargs="+", metavar="IMAGES", help="files or folders")
+    parser.add_argument("--weights", type=Path, required=True, metavar="FILE", help="a checkpoint")
+    parser.add_argument("--conf", type=float, default=0.25, metavar="C", help="the score to pass (default: 0.25)")
+    parser.add_argument("--save", type=Path, metavar="DIR", help="write each image there with its boxes drawn")
+    _options.add_device(parser)
+    _options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from steelblocks.harness.checkpoint import read_checkpoint
+    from steelblocks.harness.console import printable, progress_bar, say
+    from steelblocks.harness.predict import list_images, predict
+    from steelblocks.harness.processes import choose_device
+
+    if not 0 <= args.conf <= 1:
+        raise ValueError(f"--conf must be from 0 to 1, got {args.conf}")
+    device, checkpoint, paths = choose_device(args.device), read_checkpoint(args.weights), list_images(args.images)
+    if args.save:
+        from steelblocks.harness.draw import plan_pictures, save_picture  # matplotlib is slow to import
+
+        pictures = plan_pictures(paths, args.save)
+    status = 0
+    with progress_bar(len(paths) > 1 and not sys.stdout.isatty()) as bar:
+        for result in bar.track(predict(checkpoint, paths, args.conf, device), len(paths), description="predicting"):
+            if (found := result.detections) is None:
+                status = 1
+                say(f"steelblocks predict: {result.path}: {result.error}")
+                if args.json:
+                    print(json.dumps({"image": str(result.path), "error": result.error}), flush=True)
+                continue
+            names = [checkpoint.classes[label] for label in found.labels]
+            rows = list(
+                zip(names, found.scores.astype(float).round(5).tolist(), found.boxes.round(2).tolist(), strict=True)
+            )
+            if args.json:
+                detections = [{"class": name, "score": score, "box": box} for name, score, box in rows]
+                print(json.dumps({"image": str(result.path), "detections": detections}), flush=True)
+            else:
+                print(printable(f"{result.path}: {len(rows) or 'nothing'} found"))
+                for name, score, box in rows:
+                    print(printable(f"  {name}  {score:.2f}  [{', '.join(f'{edge:.0f}' for edge in box)}]"))
+            if args.save:
+                save_picture(pictures[result.path], result.path, result.pixel_max, found, checkpoint.classes)
+    return status

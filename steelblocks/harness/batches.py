@@ -1,0 +1,102 @@
+"""Training batches. Each is a function of the seed, the epoch and the images' indices, and of nothing else.
+
+That makes a resumed run, and a run over any number of processes or workers, see the same pictures.
+"""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from steelblocks.harness.augment import Labelled, augment
+from steelblocks.harness.data import Sample
+from steelblocks.harness.images import fit, read_image, stack
+from steelblocks.harness.recipe import Recipe
+
+CACHE_BYTES = 2**31
+
+
+class FittedImages:
+    """Samples' images at the model's size. The first 2 GiB of them are kept in memory, and the rest are read again."""
+
+    def __init__(self, samples: Sequence[Sample], size: int, channels: int, pixel_max: int) -> None:
+        self.samples, self.fitting = samples, (size, channels, pixel_max)
+        self.kept: list[np.ndarray] = []
+        room, threads = CACHE_BYTES, min(8, torch.get_num_threads())
+        with ThreadPoolExecutor(threads) as pool:
+            while room > 0 and (rest := samples[len(self.kept) : len(self.kept) + 8 * threads]):
+                images = list(pool.map(self._read, rest))
+                self.kept += images
+                room -= sum(image.nbytes for image in images)
+
+    def _read(self, sample: Sample) -> np.ndarray:
+        try:
+            return fit(read_image(sample.path), *self.fitting)
+        except ValueError as error:
+            raise ValueError(f"{sample.path}: {error}") from error
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.kept[index] if index < len(self.kept) else self._read(self.samples[index])
+
+    def labelled(self, index: int) -> Labelled:
+        image, sample = self[index], self.samples[index]
+        boxes = np.empty((len(sample.labels), 5), np.float32)
+        boxes[:, :4] = sample.boxes * ((image.shape[1] / sample.width, image.shape[0] / sample.height) * 2)
+        boxes[:, 4] = sample.labels
+        return image, boxes
+
+
+class Batch(NamedTuple):
+    """One process's share of a batch of `total` images. `boxes` is N×6: x1, y1, x2, y2, label, image's position."""
+
+    pixels: Tensor
+    boxes: Tensor
+    total: int
+
+
+class TrainingBatches(Dataset):
+    """Item i is the i-th batch of the whole run."""
+
+    def __init__(self, images: FittedImages, recipe: Recipe, rank: int = 0, processes: int = 1) -> None:
+        self.images, self.recipe, self.rank, self.processes = images, recipe, rank, processes
+        self.per_epoch = -(-len(images) // recipe.batch_size)
+        self._epoch, self._order = -1, np.empty(0, np.int64)
+
+    def indices(self, number: int) -> list[int]:
+        """The images of a batch. An epoch's last is filled up if it has fewer than there are processes."""
+        epoch, position = divmod(number, self.per_epoch)
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._order = np.random.default_rng([self.recipe.seed, epoch, 0]).permutation(len(self.images))
+        start = position * self.recipe.batch_size
+        end = max(min(start + self.recipe.batch_size, len(self.images)), start + self.processes)
+        return self._order.take(range(start, end), mode="wrap").tolist()
+
+    def picture(self, epoch: int, index: int) -> Labelled:
+        recipe, chosen = self.recipe, [index]
+        rng = np.random.default_rng([recipe.seed, epoch, index + 1])
+        if rng.random() < recipe.mosaic and epoch < recipe.epochs - recipe.mosaic_off_epochs:
+            chosen += rng.integers(len(self.images), size=3).tolist()
+        return augment([self.images.labelled(each) for each in chosen], recipe, rng)
+
+    def __getitem__(self, number: int) -> Batch:
+        indices = self.indices(number)
+        pictures = [self.picture(number // self.per_epoch, index) for index in indices[self.rank :: self.processes]]
+        boxes = np.concatenate([rows for _, rows in pictures])
+        positions = np.repeat(np.arange(len(pictures), dtype=np.float32), [len(rows) for _, rows in pictures])
+        pixels = stack([image for image, _ in pictures])
+        return Batch(pixels, torch.from_numpy(np.column_stack([boxes, positions])), len(indices))
+
+    def stream(self, first_epoch: int, workers: int, pinned: bool) -> Iterator[Batch]:
+        """Every batch to the end of the run, so that workers prepare the next epoch during validation."""
+        numbers = range(first_epoch * self.per_epoch, self.recipe.epochs * self.per_epoch)
+        cv2.setNumThreads(0)  # its threads would only fight torch's, or other workers', for the cores
+        yield from DataLoader(self, batch_size=None, sampler=numbers, num_workers=workers, pin_memory=pinned)

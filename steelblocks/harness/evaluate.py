@@ -1,0 +1,42 @@
+"""A checkpoint's scores on one split of a data set."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from steelblocks.harness import console
+from steelblocks.harness.batches import FittedImages
+from steelblocks.harness.checkpoint import Checkpoint
+from steelblocks.harness.data import Dataset
+from steelblocks.harness.detect import Finder
+from steelblocks.harness.metrics import confusion_matrix, detect_all, measure
+from steelblocks.harness.predict import pixel_max_for
+
+
+def evaluate(
+    checkpoint: Checkpoint, dataset: Dataset, split: str, device: torch.device, plots: Path | None = None
+) -> dict[str, Any]:
+    """Gives `Metrics.summary`. Classes are matched by name, so the data set may list them in any order."""
+    samples = dataset.samples if split == "all" else dataset.split(split)
+    labels = {name: label for label, name in enumerate(checkpoint.classes)}
+    for name, count in dataset.count_boxes(samples).items():
+        if count and name not in labels:
+            raise ValueError(f"the data has the class {name!r}, and the model only {checkpoint.classes!r:.300}")
+    renumbered = np.array([labels.get(name, -1) for name in dataset.classes])
+    samples = [replace(sample, labels=renumbered[sample.labels]) for sample in samples]
+    brightest = max(samples, key=lambda sample: sample.white_level)
+    pixel_max = pixel_max_for(checkpoint, brightest.path, brightest.white_level)
+    with console.progress_bar() as bar:
+        bar.add_task(f"scoring {len(samples)} images", total=None)
+        images = FittedImages(samples, checkpoint.image_size, checkpoint.model.in_channels, pixel_max)
+        found = detect_all(Finder(checkpoint.model, checkpoint.image_size, device), images)
+        metrics = measure(samples, found, checkpoint.classes)
+    if plots:
+        from steelblocks.harness.plots import plot_scores  # matplotlib is slow to import
+
+        plots.mkdir(parents=True, exist_ok=True)
+        plot_scores(plots, metrics, confusion_matrix(samples, found, len(checkpoint.classes)))
+    return metrics.summary

@@ -1,0 +1,138 @@
+"""The training step and its state: the optimiser, its schedule and the moving average of the weights.
+
+No step reads a value from the device.
+"""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from steelblocks.harness.batches import Batch
+from steelblocks.harness.graphs import HalfPrecision
+from steelblocks.harness.images import to_input
+from steelblocks.harness.loss import detection_loss
+from steelblocks.harness.processes import Processes
+from steelblocks.harness.recipe import Recipe
+from steelblocks.models import Detector
+
+MOMENTUM = 0.937
+
+
+def schedule(recipe: Recipe, number: int, per_epoch: int) -> tuple[float, float, int]:
+    """For a run's `number`-th batch: the learning rate, SGD's momentum, and the batches that make one step."""
+    done = number // per_epoch / recipe.epochs
+    left = (1 + math.cos(math.pi * done)) / 2 if recipe.schedule == "cosine" else 1 - done
+    warmup = min(recipe.warmup_epochs, recipe.epochs - 1) * per_epoch
+    warmth = number / warmup if number < warmup else 1
+    batches = max(1, round(1 + warmth * (recipe.step_images / recipe.batch_size - 1)))
+    return recipe.learning_rate * (0.01 + 0.99 * left) * warmth, 0.8 + warmth * (MOMENTUM - 0.8), batches
+
+
+def _make_optimizer(parameters: list[nn.Parameter], recipe: Recipe) -> torch.optim.Optimizer:
+    images = recipe.batch_size * max(1, round(recipe.step_images / recipe.batch_size))
+    groups = [
+        {
+            "params": [p for p in parameters if p.dim() > 1],
+            "weight_decay": recipe.weight_decay * images / recipe.step_images,
+        },
+        {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    if recipe.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=MOMENTUM, nesterov=True, fused=True)
+    return torch.optim.AdamW(groups, betas=(MOMENTUM, 0.999), fused=True)
+
+
+def _floats(model: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
+
+
+class Learner:
+    """Trains `model` in place. `average` is the model to validate and to keep."""
+
+    def __init__(
+        self, model: Detector, recipe: Recipe, per_epoch: int, processes: Processes, cuda_graphs: bool = True
+    ) -> None:
+        self.recipe, self.per_epoch, self.processes = recipe, per_epoch, processes
+        device, on_gpu = processes.device, processes.device.type == "cuda"
+        self.model = model.to(device).train()
+        if on_gpu:
+            self.model.to(memory_format=torch.channels_last)
+        self.average = copy.deepcopy(model).eval().requires_grad_(False)
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.gradients = [torch.zeros_like(p) for p in self.parameters.values()]
+        for parameter, gradient in zip(self.parameters.values(), self.gradients, strict=True):
+            parameter.grad = gradient
+        self.tracked = _floats(self.average), _floats(model)
+        self.optimizer = _make_optimizer(list(self.parameters.values()), recipe)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=on_gpu)
+        self.steps = self.pending = 0
+        self.forward: nn.Module = model
+        if on_gpu:
+            share = len(range(processes.rank, recipe.batch_size, processes.count))
+            blank = torch.zeros(share, recipe.image_size, recipe.image_size, 1, dtype=torch.uint8)
+            self.forward = HalfPrecision(model, to_input(blank, model.in_channels, device) if cuda_graphs else None)
+        if processes.count > 1:
+            self.forward = DistributedDataParallel(self.forward, broadcast_buffers=False)
+
+    def learn(self, number: int, batch: Batch) -> Tensor:
+        """Takes a run's `number`-th batch. Gives this process's share of the loss terms."""
+        device = self.processes.device
+        maps = self.forward(to_input(batch.pixels, self.model.in_channels, device))
+        terms = detection_loss(maps, batch.boxes.to(device, non_blocking=True), self.processes.add_up)
+        # The processes' gradients are averaged, and their shares should add up.
+        self.scaler.scale(terms.sum() * (batch.total * self.processes.count)).backward()
+        rate, momentum, batches = schedule(self.recipe, number, self.per_epoch)
+        self.pending += 1
+        if self.pending >= batches:
+            self._step(rate, momentum)
+        return terms.detach()
+
+    @torch.no_grad()
+    def _step(self, rate: float, momentum: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+            if "momentum" in group:
+                group["momentum"] = momentum
+        self.scaler.unscale_(self.optimizer)
+        nn.utils.clip_grad_norm_(self.parameters.values(), 10.0, foreach=True)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        # Fused optimisers do not say that they wrote, and whatever caches packed weights must know.
+        torch.autograd.graph.increment_version(self.parameters.values())
+        torch._foreach_zero_(self.gradients)
+        self.steps, self.pending = self.steps + 1, 0
+        torch._foreach_lerp_(*self.tracked, 1 - 0.9999 * (1 - math.exp(-self.steps / 2000)))
+
+    def is_finite(self) -> bool:
+        return bool(torch.stack([tensor.isfinite().all() for tensor in self.tracked[1]]).all())
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """All that `restore` needs beside the average: numbers and tensors."""
+        tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
+        for (name, parameter), gradient in zip(self.parameters.items(), self.gradients, strict=True):
+            tensors |= {f"{key}/{name}": value for key, value in self.optimizer.state.get(parameter, {}).items()}
+            if self.pending:
+                tensors[f"gradient/{name}"] = gradient
+        return {"steps": self.steps, "pending": self.pending, "scaler": self.scaler.state_dict()}, tensors
+
+    @torch.no_grad()
+    def restore(self, numbers: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        """For a learner that was built on the average that was saved with this state."""
+        self.steps, self.pending = numbers["steps"], numbers["pending"]
+        if numbers["scaler"]:
+            self.scaler.load_state_dict(numbers["scaler"])
+        self.model.load_state_dict({name: tensors[f"model/{name}"] for name in self.model.state_dict()})
+        gradients = dict(zip(self.parameters, self.gradients, strict=True))
+        for path, value in tensors.items():
+            key, _, name = path.partition("/")
+            if key == "gradient":
+                gradients[name].copy_(value)
+            elif key != "model":
+                # A fused optimiser walks memory, so its moments must be laid out as the parameter is.
+                parameter = self.parameters[name]
+                like = parameter if value.dim() else parameter.new_empty(())
+                self.optimizer.state[parameter][key] = torch.empty_like(like).copy_(value)

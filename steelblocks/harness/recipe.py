@@ -1,0 +1,44 @@
+"""The settings of a training run. The defaults are those of the YOLOv11-LLR paper."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+def _setting(default: Any, help: str, least: float = 0, most: float = math.inf, choices: Any = None) -> Any:
+    return field(default=default, metadata={"help": help, "range": (least, most), "choices": choices})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    epochs: int = _setting(300, "passes over the training images", 1)
+    image_size: int = _setting(640, "side of the square that images are fitted into; a multiple of 32", 64, 16384)
+    batch_size: int = _setting(32, "images in a batch, over all processes", 1)
+    seed: int = _setting(0, "of the first weights, the order of the images and the augmentation", 0, 2**32 - 1)
+    optimizer: str = _setting("adamw", "sgd has Nesterov momentum", choices=("adamw", "sgd"))
+    learning_rate: float = _setting(0.001, "before the schedule; 0.01 suits sgd")
+    weight_decay: float = _setting(0.0, "on weights, never on biases or normalisation scales")
+    schedule: str = _setting("cosine", "how the rate falls to a hundredth", choices=("cosine", "linear"))
+    warmup_epochs: int = _setting(3, "epochs in which the rate rises from 0")
+    step_images: int = _setting(64, "gradients are summed over about this many images for each step", 1)
+    patience: int = _setting(100, "stop after this many epochs without a better mAP50-95; 0 never stops")
+    mosaic: float = _setting(0.5, "probability of joining four images", 0, 1)
+    mosaic_off_epochs: int = _setting(10, "last epochs that have no mosaic")
+    scale: float = _setting(0.5, "images are scaled by 1 ± this", 0, 0.9)
+    translate: float = _setting(0.1, "images are moved by ± this share of the side", 0, 0.5)
+    hue: float = _setting(0.015, "hue is turned by ± this share of a turn", 0, 0.5)
+    saturation: float = _setting(0.7, "saturation is multiplied by 1 ± this", 0, 1)
+    brightness: float = _setting(0.4, "brightness is multiplied by 1 ± this", 0, 1)
+    flip: float = _setting(0.5, "probability of a horizontal flip", 0, 1)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, choices = getattr(self, setting.name), setting.metadata["choices"]
+            least, most = setting.metadata["range"]
+            if choices and value not in choices:
+                raise ValueError(f"{setting.name} must be one of {', '.join(choices)}, got {value!r}")
+            if not choices and not (least <= value <= most and math.isfinite(value)):
+                allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+                raise ValueError(f"{setting.name} must be {allowed}, got {value}")
+        if self.image_size % 32:
+            raise ValueError(f"image_size must be a multiple of 32, got {self.image_size}")
