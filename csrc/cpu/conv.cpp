@@ -1,4 +1,4 @@
-// The entry points of dense and depthwise convolution. Weights are packed on every call, so no copy can go stale.
+// The entry points of dense and depthwise convolution. No packed weights outlive a call, so none can go stale.
 #include "cpu/filters.h"
 #include "cpu/reorder.h"
 #include "cpu/stencil.h"
@@ -18,10 +18,8 @@ void conv_forward(const Tensor& input_tensor, const Tensor& weight_tensor, const
   const Window window = SB_WINDOW(w.h, w.w);
   const auto out = result.required().image(window.output(input, w.n));
   const auto convolve = is_depthwise(input, w) ? convolve_depthwise : convolve_dense;
-  const Weights weights{w.data, w.n, w.n_step, w.c, w.c_step, window.taps(), w.step};
-  const Scratch<> packed(weights.packed_size());
-  convolve(input, Stencil::forward(window.y, window.x, out), pack(weights, packed),
-           {bias.dense(out.c), activation, skip.image(out)}, out);
+  const PackedWeights weights({w.data, w.n, w.n_step, w.c, w.c_step, window.taps(), w.step});
+  convolve(input, Stencil::forward(window.y, window.x, out), weights, {bias.dense(out.c), activation, skip.image(out)}, out);
 }
 SB_KERNEL(conv_forward);
 
@@ -33,10 +31,8 @@ void conv_input_grad(const Tensor& grad_tensor, const Tensor& weight_tensor, con
   const auto grad = grad_tensor.required().image(window.output(out, w.n));
   const bool depthwise = is_depthwise(out, w);
   const float* const last = w.at(0, 0, window.taps() - 1);
-  const Weights weights = depthwise ? Weights{last, w.n, w.n_step, 1, 0, window.taps(), -w.step}
-                                    : Weights{last, w.c, w.c_step, w.n, w.n_step, window.taps(), -w.step};
-  const Scratch<> memory(weights.packed_size());
-  const Right packed = pack(weights, memory);
+  const PackedWeights packed(depthwise ? Weights{last, w.n, w.n_step, 1, 0, window.taps(), -w.step}
+                                       : Weights{last, w.c, w.c_step, w.n, w.n_step, window.taps(), -w.step});
   for (Index top = 0; top < std::min(stride_y, out.h); ++top)
     for (Index left = 0; left < std::min(stride_x, out.w); ++left) {
       const Stencil stencil = Stencil::backward(window.y, window.x, out, top, left);

@@ -16,6 +16,14 @@ struct Job {
   Range rows, channels;
 
   bool scatters() const { return stencil.y_spacing * stencil.x_spacing > 1; }
+  Prefetcher after(Range band) const {
+    Prefetcher upcoming;
+    if (band.end == rows.end || stencil.taps.empty()) return upcoming;
+    const Range next{band.end, std::min(rows.end, band.end + band.size())};
+    upcoming.add(input, stencil.fresh_pixels(input, next));
+    if (!scatters()) upcoming.add(out, {next.begin * stencil.width, next.end * stencil.width});
+    return upcoming;
+  }
   Result result(Range band) const { return epilogue.at(out, band.begin * stencil.width, channels.begin); }
   // For a product whose rows are listed, from the start of the output.
   Result listed(const Index* offsets, bool accumulate) const {
@@ -26,7 +34,8 @@ struct Job {
 // All the taps in one product, from a padded band. Adjacent taps of a row join into one segment.
 void all_taps_at_once(const Job& job) {
   const Stencil& s = job.stencil;
-  const Index band_rows = std::min(job.rows.size(), Band::rows_for(s, std::max<Index>(480, s.width * 2 * (s.reach_y() - 1))));
+  const Index pixels = std::clamp<Index>(32768 / job.input.c, 96, 480);
+  const Index band_rows = std::min(job.rows.size(), std::max(Band::rows_for(s, pixels), 2 * (s.reach_y() - s.y_stride)));
   Band band(job.input, s, band_rows);
   Index run = 1;
   const Index taps = Index(s.taps.size());
@@ -47,8 +56,9 @@ void all_taps_at_once(const Job& job) {
       if (job.scatters())
         for (Index x = 0; x < width; ++x) to[i * width + x] = target + x * to_step;
     }
+    Prefetcher upcoming = job.after(rows);
     matmul(rows.size() * width, job.channels.size(), {band.data(), 0, 1, run * job.input.c, from, segments, taps / run},
-           weights, job.scatters() ? job.listed(to, false) : job.result(rows));
+           weights, job.scatters() ? job.listed(to, false) : job.result(rows), &upcoming);
   });
 }
 
@@ -66,6 +76,7 @@ void tap_by_tap(const Job& job) {
           store(pixel + c, job.epilogue.bias ? load(job.epilogue.bias + job.channels.begin + c, lanes) : Vec{}, lanes);
         });
     }
+    Prefetcher upcoming = job.after(rows);
     for (const Tap& tap : s.taps) {
       const Index first = ceil_div(std::max<Index>(0, -tap.dx), s.x_stride);
       const Index end = std::min(s.width, ceil_div(std::max<Index>(0, job.input.w - tap.dx), s.x_stride));
@@ -79,7 +90,7 @@ void tap_by_tap(const Job& job) {
         for (Index x = first; x < end; ++x, ++count) from[count] = source + x * from_step, to[count] = target + x * to_step;
       }
       matmul(count, job.channels.size(), {job.input.data, 0, 1, job.input.c, from},
-             job.weights.from_row(tap.index * job.input.c), job.listed(to, true));
+             job.weights.from_row(tap.index * job.input.c), job.listed(to, true), &upcoming);
     }
     if (!job.scatters()) finish(0, rows.size() * s.width, job.channels.size(), job.result(rows));
   });
@@ -89,6 +100,7 @@ void tap_by_tap(const Job& job) {
 
 void convolve_dense(const Image<float>& input, const Stencil& s, const Right& weights, const Epilogue& epilogue,
                     const Image<float>& out) {
+  if (suits_winograd(input, s, out.c) && convolve_winograd(input, s, weights, epilogue, out)) return;
   const Index rows = input.n * s.height, taps = Index(s.taps.size()), panels = ceil_div(out.c, weights.width);
   const Index threads = threads_for(rows * s.width * (taps * input.c + 8) * ceil_div(out.c, kLanes) / 2);
   // Every thread reads all of whichever it does not share out: the input, or the weights.
@@ -107,6 +119,7 @@ void convolve_dense(const Image<float>& input, const Stencil& s, const Right& we
 // The product of the input's transpose and the gradient, summed band by band. Threads take runs of output rows where
 // the weights are small beside the maps, and runs of the weights' rows otherwise.
 void dense_weight_grad(const Image<float>& input, const Stencil& s, const Image<float>& grad, float* weight_grad) {
+  if (suits_winograd(input, s, grad.c) && winograd_weight_grad(input, s, grad, weight_grad)) return;
   const Index rows = grad.n * grad.h, depth = Index(s.taps.size()) * input.c, panel = panel_width(grad.c);
   const Index threads = threads_for(grad.pixels() * depth * ceil_div(grad.c, kLanes) / 2);
   const Index row_parts = std::clamp<Index>(grad.pixels() / (2 * grad.c), 1, std::min(rows, threads));
@@ -121,6 +134,9 @@ void dense_weight_grad(const Image<float>& input, const Stencil& s, const Image<
     float* const total = sums.of(part / depth_parts) + mine.begin * grad.c;
     for_blocks(share(rows, row_parts, part / depth_parts), band_rows, [&](Range run) {
       band.load(run);
+      Prefetcher upcoming;
+      upcoming.add(input, s.fresh_pixels(input, {run.end, run.end + band_rows}));
+      upcoming.add(grad, {run.end * s.width, (run.end + band_rows) * s.width});
       const Left left{band.data(), 0, s.x_stride * band.pitch(), s.width, offsets, band.row_offsets(), run.size()};
       for_blocks({0, grad.c}, panel, [&](Range columns) {
         const float* const from = grad.pixel(run.begin * s.width) + columns.begin;
@@ -128,7 +144,7 @@ void dense_weight_grad(const Image<float>& input, const Stencil& s, const Image<
           for_vectors(columns.size(), [&](Index c, Index lanes) SB_LAMBDA {
             store(packed + pixel * panel + c, load(from + pixel * grad.pitch + c, lanes));
           });
-        matmul(mine.size(), columns.size(), left, {packed, panel, panel, 0}, {total + columns.begin, grad.c, true});
+        matmul(mine.size(), columns.size(), left, {packed, panel, panel, 0}, {total + columns.begin, grad.c, true}, &upcoming);
       });
     });
   });

@@ -71,7 +71,7 @@ void finish(Index first, Index rows, Index columns, Result result) {
   });
 }
 
-void matmul(Index rows, Index columns, const Left& left, const Right& right, const Result& result) {
+void matmul(Index rows, Index columns, const Left& left, const Right& right, const Result& result, Prefetcher* upcoming) {
   Right panel = right;
   for (Index column = 0; column < columns; column += right.width, panel = panel.from_panel(1)) {
     const Index width = std::min(right.width, columns - column);
@@ -86,6 +86,7 @@ void matmul(Index rows, Index columns, const Left& left, const Right& right, con
         const Index end = std::min(rows, block + kRowMultiple);
         for (Index first = block; first < end; first += kRows) {
           const auto tile = end - first > kRows / 2 ? multiply_tile<kRows, vectors()> : multiply_tile<kRows / 2, vectors()>;
+          if (upcoming) upcoming->advance(left.depth * left.segment_count * kRows * vectors() / 2);
           tile(first, std::min<Index>(kRows, end - first), last_lanes, left, panel, part);
         }
         finish(block, end - block, width, part);

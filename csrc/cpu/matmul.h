@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/activation.h"
+#include "cpu/prefetcher.h"
 
 namespace sb {
 
@@ -55,7 +56,8 @@ struct Result {
 // Applies the activation and the skip to a product that is already in place.
 void finish(Index first, Index rows, Index columns, Result result);
 
-void matmul(Index rows, Index columns, const Left& left, const Right& right, const Result& result);
+void matmul(Index rows, Index columns, const Left& left, const Right& right, const Result& result,
+            Prefetcher* upcoming = nullptr);
 
 // A number of rows that is a multiple of this leaves no partly used register tile.
 constexpr Index kRowMultiple = 24;
@@ -71,5 +73,21 @@ struct Weights {
 
 // Fills `to`, of packed_size() floats, on as many threads as it is worth.
 Right pack(const Weights& weights, float* to);
+
+// Weights as a right operand: where they lie, if they are stored rows×columns in whole vectors, or else packed.
+class PackedWeights {
+ public:
+  explicit PackedWeights(const Weights& w)
+      : in_place_(w.column_step == 1 && w.columns % kLanes == 0 && (w.inner_count == 1 || w.inner_step == w.columns) &&
+                  (w.outer_count == 1 || w.outer_step == w.inner_count * w.columns)),
+        memory_(in_place_ ? 0 : w.packed_size()),
+        right_(in_place_ ? Right::row_major(w.data, w.columns, w.columns) : pack(w, memory_)) {}
+  operator const Right&() const { return right_; }
+
+ private:
+  const bool in_place_;
+  const Scratch<> memory_;
+  const Right right_;
+};
 
 }  // namespace sb

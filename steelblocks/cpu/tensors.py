@@ -50,8 +50,8 @@ def pixel_map(x: Tensor) -> Tensor:
 
 
 def flat(x: Tensor) -> Tensor:
-    """`x` in fp32, contiguous if it is so and channels-last otherwise: either way its last two axes flatten."""
-    return x.float() if x.is_contiguous() else image(x)
+    """`x` in fp32, in any layout whose last two axes flatten into one."""
+    return x.float() if x.stride(2) == x.shape[3] * x.stride(3) else image(x)
 
 
 def restore(result: Tensor, like: Tensor) -> Tensor:

@@ -1,0 +1,53 @@
+// A 1×1 convolution of several channels-last maps as if they were concatenated; a smaller map is first enlarged by
+// repeating its pixels. The concatenation only ever exists for a block of pixels, in the cache. Threads take runs of pixels.
+#include "cpu/pixel_blocks.h"
+#include "cpu/stencil.h"
+
+namespace sb {
+namespace {
+
+void joined_conv_forward(const Tensor& part0, const Tensor& part1, const Tensor& part2, const Tensor& part3,
+                         const Tensor& weight_tensor, const Tensor& bias, const Tensor& result, Activation activation) {
+  const auto out = result.image();
+  std::vector<Image<float>> parts;
+  Index channels = 0;
+  for (const Tensor* tensor : {&part0.required(), &part1, &part2, &part3})
+    if (*tensor) {
+      const auto& part = parts.emplace_back(tensor->image());
+      require(part.n == out.n && tensor->count() > 0 && out.h % part.h == 0 && out.w % part.w == 0,
+              "a part's size does not divide the result's");
+      channels += part.c;
+    }
+  const auto w = weight_tensor.required().strided({out.c, channels, 1, 1});
+  require(result.count() > 0, "the result is empty");
+  const PackedWeights weights({w.data, w.n, w.n_step, w.c, w.c_step});
+  const Epilogue epilogue{bias.dense(out.c), activation};
+  const Index block = std::max<Index>(2, 256 / channels) * kRowMultiple, pitch = padded(channels);
+  parallel_ranges(out.pixels(), out.pixels() * (channels + 8) * ceil_div(out.c, kLanes) / 2, [&](Range mine) {
+    const Scratch<> joined(block * pitch);
+    for_blocks(mine, block, [&](Range pixels) {
+      Prefetcher upcoming;
+      float* first = joined;
+      for (const Image<float>& part : parts) {
+        const Index down = out.h / part.h, across = out.w / part.w;
+        for (Index pixel = pixels.begin, count; pixel < pixels.end; pixel += count) {
+          const Index x = pixel % out.w;
+          count = std::min(out.w - x, pixels.end - pixel);
+          const float* from = part.pixel(pixel / out.w / down * part.w + x / across);
+          for (Index i = 0, repeat = x % across; i < count; ++i) {
+            copy_floats(first + (pixel - pixels.begin + i) * pitch, from, part.c);
+            if (++repeat == across) repeat = 0, from += part.pitch;
+          }
+        }
+        if (down * across == 1) upcoming.add(part, {pixels.end, pixels.end + block});
+        first += part.c;
+      }
+      upcoming.add(out, {pixels.end, pixels.end + block});
+      matmul(pixels.size(), out.c, {joined, pitch, 1, channels}, weights, epilogue.at(out, pixels.begin), &upcoming);
+    });
+  });
+}
+SB_KERNEL(joined_conv_forward);
+
+}  // namespace
+}  // namespace sb

@@ -1,0 +1,220 @@
+// Dense 3×3 convolution at stride 1 with a quarter of the multiplications: Winograd's F(4×4, 3×3), and its transpose
+// for the weights' gradient. Each 6×6 patch of input becomes 36 values a channel, and each of those 36 planes is one
+// matrix product. Threads take runs of patches, a cache-sized block at a time.
+//
+// The points are 0, ±5/8, ±3/2 and infinity, which keeps the rounding error to a few times a direct sum's.
+#include <atomic>
+
+#include "cpu/partial_sums.h"
+#include "cpu/pixel_blocks.h"
+#include "cpu/stencil.h"
+
+namespace sb {
+namespace {
+
+constexpr int kPlanes = 36;
+constexpr float a = 0.625f, b = 1.5f, aa = a * a, bb = b * b;
+constexpr float kScale0 = 1 / (aa * bb), kScaleA = 1 / (2 * aa * (aa - bb)), kScaleB = 1 / (2 * bb * (bb - aa));
+
+// The one-dimensional transforms.
+SB_INLINE void of_input(const Vec (&d)[6], Vec (&r)[6]) {
+  const Vec even_a = d[4] - bb * d[2], odd_a = d[3] - bb * d[1], even_b = d[4] - aa * d[2], odd_b = d[3] - aa * d[1];
+  r[0] = aa * bb * d[0] + (d[4] - (aa + bb) * d[2]), r[5] = aa * bb * d[1] + (d[5] - (aa + bb) * d[3]);
+  r[1] = even_a + a * odd_a, r[2] = even_a - a * odd_a, r[3] = even_b + b * odd_b, r[4] = even_b - b * odd_b;
+}
+
+SB_INLINE void of_filter(const Vec (&g)[3], Vec (&r)[6]) {
+  const Vec even_a = kScaleA * (g[0] + aa * g[2]), even_b = kScaleB * (g[0] + bb * g[2]);
+  r[0] = kScale0 * g[0], r[5] = g[2];
+  r[1] = even_a + kScaleA * a * g[1], r[2] = even_a - kScaleA * a * g[1];
+  r[3] = even_b + kScaleB * b * g[1], r[4] = even_b - kScaleB * b * g[1];
+}
+
+SB_INLINE void to_output(const Vec (&m)[6], Vec (&y)[4]) {
+  const Vec even_a = m[1] + m[2], odd_a = m[1] - m[2], even_b = m[3] + m[4], odd_b = m[3] - m[4];
+  y[0] = m[0] + even_a + even_b, y[1] = a * odd_a + b * odd_b;
+  y[2] = aa * even_a + bb * even_b, y[3] = m[5] + aa * a * odd_a + bb * b * odd_b;
+}
+
+SB_INLINE void of_output(const Vec (&y)[4], Vec (&m)[6]) {
+  const Vec even_a = y[0] + aa * y[2], odd_a = y[1] + aa * y[3], even_b = y[0] + bb * y[2], odd_b = y[1] + bb * y[3];
+  m[0] = y[0], m[5] = y[3];
+  m[1] = even_a + a * odd_a, m[2] = even_a - a * odd_a, m[3] = even_b + b * odd_b, m[4] = even_b - b * odd_b;
+}
+
+SB_INLINE void to_filter(const Vec (&r)[6], Vec (&g)[3]) {
+  const Vec even_a = kScaleA * (r[1] + r[2]), even_b = kScaleB * (r[3] + r[4]);
+  g[0] = kScale0 * r[0] + even_a + even_b, g[1] = kScaleA * a * (r[1] - r[2]) + kScaleB * b * (r[3] - r[4]);
+  g[2] = r[5] + aa * even_a + bb * even_b;
+}
+
+// Applies a transform along both axes. Elements come from get(index) and go to put(index, value), row-major.
+template <int From, int To, void (*Transform)(const Vec (&)[From], Vec (&)[To]), class Get, class Put>
+SB_INLINE void transform(Get get, Put put) {
+  Vec half[From][To];
+  SB_UNROLL for (int i = 0; i < From; ++i) {
+    Vec row[From];
+    SB_UNROLL for (int j = 0; j < From; ++j) row[j] = get(i * From + j);
+    Transform(row, half[i]);
+  }
+  SB_UNROLL for (int j = 0; j < To; ++j) {
+    Vec column[From], result[To];
+    SB_UNROLL for (int i = 0; i < From; ++i) column[i] = half[i][j];
+    Transform(column, result);
+    SB_UNROLL for (int i = 0; i < To; ++i) put(i * To + j, result[i]);
+  }
+}
+
+// The 4×4 patches of an output, numbered through all its images.
+struct Patches {
+  Index across, per_image, count;
+  struct Place { Index image, y, x; };
+
+  Patches(Index images, const Stencil& s)
+      : across(ceil_div<Index>(s.width, 4)), per_image(across * ceil_div<Index>(s.height, 4)), count(images * per_image) {}
+  Place place(Index patch) const { return {patch / per_image, patch % per_image / across * 4, patch % across * 4}; }
+};
+
+// 36 matrices of patches×channels, spaced so that they do not all fall in one cache set.
+struct Planes {
+  Index pitch, step;
+  Scratch<> memory;
+
+  Planes(Index patches, Index channels) : pitch(padded(channels)), step(patches * pitch | kLanes), memory(kPlanes * step) {}
+  float* at(int plane, Index patch = 0) const { return memory + plane * step + patch * pitch; }
+};
+
+// Transforms the Size×Size pixels at (dy, dx) from each patch. Pixels outside the map are zeros.
+template <int Size, void (*Transform)(const Vec (&)[Size], Vec (&)[6])>
+void read_patches(const Image<float>& map, const Patches& patches, Range block, Index dy, Index dx, const Planes& planes) {
+  const Scratch<> zeros(map.c, 0.0f);
+  const Index step = planes.step;
+  for (Index patch = block.begin; patch < block.end; ++patch) {
+    const auto [image, top, left] = patches.place(patch);
+    const float* pixels[Size * Size];
+    const float* const first = map.at(image, top + dy, left + dx);
+    SB_UNROLL for (int i = 0; i < Size; ++i) {
+      const size_t width = size_t(top + dy + i) < size_t(map.h) ? map.w : 0;
+      SB_UNROLL for (int j = 0; j < Size; ++j)
+        pixels[i * Size + j] = size_t(left + dx + j) < width ? first + (i * map.w + j) * map.pitch : zeros;
+    }
+    float* const to = planes.at(0, patch - block.begin);
+    for_vectors(map.c, [&](Index c, Index lanes) SB_LAMBDA {
+      transform<Size, 6, Transform>([&](int i) SB_LAMBDA { return load(pixels[i] + c, lanes); },
+                                    [&](int i, Vec value) SB_LAMBDA { store(to + i * step + c, value); });
+    });
+  }
+}
+
+// Returns false if a sum is not finite.
+bool write_patches(const Planes& planes, const Patches& patches, Range block, const Epilogue epilogue, const Image<float> out) {
+  const Index step = planes.step;
+  Vec check{};
+  for (Index patch = block.begin; patch < block.end; ++patch) {
+    const auto [image, top, left] = patches.place(patch);
+    const Index first = (image * out.h + top) * out.w + left, rows = std::min<Index>(4, out.h - top), columns = std::min<Index>(4, out.w - left);
+    const float* const from = planes.at(0, patch - block.begin);
+    for (Index c = 0; c < out.c; c += kLanes) {
+      const Index lanes = std::min(kLanes, out.c - c);
+      const Vec bias = epilogue.bias ? load(epilogue.bias + c, lanes) : Vec{};
+      Vec sums[16], total{};
+      transform<6, 4, to_output>([&](int i) SB_LAMBDA { return load(from + i * step + c); },
+                                 [&](int i, Vec value) SB_LAMBDA { sums[i] = value + bias, total += value; });
+      check += lane_numbers() < int32_t(lanes) ? total * 0.0f : Vec{};
+      with_activation(epilogue.activation, [&](auto activation) SB_LAMBDA {
+        if (activation() != Activation::kNone)
+          _Pragma("GCC unroll 4") for (Vec& sum : sums) sum = activate<activation()>(sum);
+      });
+      for (Index i = 0; i < rows; ++i)
+        for (Index j = 0, pixel = first + i * out.w; j < columns; ++j, ++pixel)
+          store(out.pixel(pixel) + c, epilogue.skip ? sums[4 * i + j] + load(epilogue.skip.pixel(pixel) + c, lanes) : sums[4 * i + j], lanes);
+    }
+  }
+  return sum_lanes(check) == 0;
+}
+
+// The rows of a map that a block of patches reads or writes, and an earlier block did not.
+void expect(Prefetcher& prefetcher, const Image<float>& map, const Patches& patches, Range block, Index dy) {
+  if (block.begin >= patches.count) return;
+  const auto row_of = [&](Index patch) {
+    const auto place = patches.place(round_up(patch, patches.across));
+    return std::min(map.n * map.h, place.image * map.h + std::max<Index>(0, place.y + dy));
+  };
+  prefetcher.add(map, {row_of(block.begin) * map.w, row_of(block.end) * map.w});
+}
+
+}  // namespace
+
+bool suits_winograd(const Image<float>& input, const Stencil& s, Index out_channels) {
+  const Index patches = Patches(input.n, s).count, weights = input.c * out_channels;
+  return s.taps.size() == 9 && s.reach_y() == 3 && s.reach_x() == 3 && s.y_stride * s.x_stride * s.y_spacing * s.x_spacing == 1 &&
+         input.c >= 8 && weights <= 256 * 256 && patches >= (weights > 64 * 64 ? 48 : 24) && 16 * patches <= 2 * input.n * s.height * s.width;
+}
+
+bool convolve_winograd(const Image<float>& input, const Stencil& s, const Right& weights, const Epilogue& epilogue,
+                       const Image<float>& out) {
+  const Patches patches(input.n, s);
+  const Index panels = ceil_div(out.c, weights.width), plane_size = panels * input.c * weights.width;
+  const Index filter_step = plane_size | kLanes;
+  const Scratch<> filters(kPlanes * filter_step);
+  parallel_ranges(panels * input.c, 8 * plane_size, [&](Range rows) {
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const float* const from = weights.from_panel(row / input.c).from_row(row % input.c).data;
+      const Index tap_step = input.c * weights.step, width = std::min(weights.width, out.c - row / input.c * weights.width);
+      float* const to = filters + row * weights.width;
+      for (Index c = 0; c < width; c += kLanes)
+        transform<3, 6, of_filter>([&](int i) SB_LAMBDA { return load(from + i * tap_step + c); },
+                                   [&](int i, Vec value) SB_LAMBDA { store(to + i * filter_step + c, value); });
+    }
+  });
+  std::atomic<bool> finite{true};
+  const Index size = plane_size > 2048 && plane_size <= 4096 && weights.width == 4 * kLanes ? 12 : 24;
+  parallel_ranges(patches.count, patches.count * (plane_size + 16 * (input.c + out.c)), [&](Range mine) {
+    const Planes inputs(size, input.c), products(size, out.c);
+    for_blocks(mine, size, [&](Range block) {
+      read_patches<6, of_input>(input, patches, block, s.taps[0].dy, s.taps[0].dx, inputs);
+      Prefetcher upcoming;
+      expect(upcoming, input, patches, {block.end, block.end + size}, 1);
+      expect(upcoming, out, patches, block, 0);
+      for (int plane = 0; plane < kPlanes; ++plane)
+        matmul(block.size(), padded(out.c), {inputs.at(plane), inputs.pitch, 1, input.c},
+               Right::packed(filters + plane * filter_step, input.c, out.c), {products.at(plane), products.pitch}, &upcoming);
+      if (!write_patches(products, patches, block, epilogue, out)) finite = false;
+    });
+  });
+  return finite;
+}
+
+bool winograd_weight_grad(const Image<float>& input, const Stencil& s, const Image<float>& grad, float* weight_grad) {
+  const Patches patches(input.n, s);
+  const Index pitch = padded(grad.c), plane_step = input.c * pitch | kLanes;
+  const Index parts = threads_for(patches.count * (plane_step + 16 * (input.c + grad.c))), size = 32;
+  const Scratch<> total(kPlanes * plane_step);
+  const PartialSums sums(total, kPlanes * plane_step, parts);
+  parallel_parts(parts, [&](Index part) {
+    const Planes inputs(size, input.c), grads(size, grad.c);
+    for_blocks(share(patches.count, parts, part), size, [&](Range block) {
+      read_patches<6, of_input>(input, patches, block, s.taps[0].dy, s.taps[0].dx, inputs);
+      read_patches<4, of_output>(grad, patches, block, 0, 0, grads);
+      Prefetcher upcoming;
+      expect(upcoming, input, patches, {block.end, block.end + size}, 1);
+      expect(upcoming, grad, patches, {block.end, block.end + size}, 0);
+      for (int plane = 0; plane < kPlanes; ++plane)
+        matmul(input.c, pitch, {inputs.at(plane), 1, inputs.pitch, block.size()}, Right::row_major(grads.at(plane), pitch, pitch),
+               {sums.of(part) + plane * plane_step, pitch, true}, &upcoming);
+    });
+  });
+  sums.add_up();
+  Vec check{};
+  for (Index c = 0; c < input.c; ++c)
+    for_vectors(grad.c, [&](Index o, Index lanes) SB_LAMBDA {
+      transform<6, 3, to_filter>([&](int i) SB_LAMBDA { return load(total + i * plane_step + c * pitch + o, lanes); },
+                                 [&](int i, Vec value) SB_LAMBDA {
+                                   store(weight_grad + (i * input.c + c) * grad.c + o, value, lanes);
+                                   check += value * 0.0f;
+                                 });
+    });
+  return sum_lanes(check) == 0;
+}
+
+}  // namespace sb
