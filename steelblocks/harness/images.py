@@ -27,18 +27,21 @@ cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
 def read_orientation(path: Path) -> int:
     """Reads the header alone, refuses a file past the limits, and gives the EXIF orientation; 1 is upright."""
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ValueError("the file is over the limit of 2 GiB")
+        length = path.stat().st_size
         with Image.open(path, formats=["JPEG", "PNG", "TIFF", "BMP", "WEBP", "PPM"]) as image:
             width, height = image.size
-            if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-                raise ValueError(f"{width}×{height} is over the limit of {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} a side")
-            if image.format == "TIFF" and getattr(image, "is_animated", False):
-                raise ValueError("it has several pages; save each as a file of its own")
+            paged = image.format == "TIFF" and getattr(image, "is_animated", False)
             # The base class's method, because PNG's own would decode the pixels.
-            return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
-    except (OSError, SyntaxError) as error:
+            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    except Exception as error:  # each of Pillow's parsers has its own
         raise ValueError(getattr(error, "strerror", None) or "it is damaged, or is not an image") from error
+    if length > MAX_FILE_BYTES:
+        raise ValueError("the file is over the limit of 2 GiB")
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise ValueError(f"{width}×{height} is over the limit of {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} a side")
+    if paged:
+        raise ValueError("it has several pages; save each as a file of its own")
+    return orientation
 
 
 def read_image(path: Path) -> np.ndarray:

@@ -42,7 +42,10 @@ def _make_optimizer(parameters: list[nn.Parameter], recipe: Recipe) -> torch.opt
         {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
     ]
     if recipe.optimizer == "sgd":
-        return torch.optim.SGD(groups, momentum=MOMENTUM, nesterov=True, fused=True)
+        optimizer = torch.optim.SGD(groups, momentum=MOMENTUM, nesterov=True, fused=True)
+        # Left to itself it never fills these if its first step overflows, as a first step in fp16 often does.
+        optimizer.state.update({p: {"momentum_buffer": torch.zeros_like(p)} for p in parameters})
+        return optimizer
     return torch.optim.AdamW(groups, betas=(MOMENTUM, 0.999), fused=True)
 
 

@@ -15,16 +15,13 @@ def _refuse(error: OSError) -> None:
 
 def find_files(folders: Iterable[Path]) -> list[Path]:
     """Every file under the folders, through links, but for hidden ones and what macOS adds to archives."""
-    found, seen = [], set()
+    found = []
     for folder in folders:
         for parent, children, names in os.walk(folder, onerror=_refuse, followlinks=True):
-            children[:] = sorted(name for name in children if name[0] != "." and name != "__MACOSX")
-            if (real := os.path.realpath(parent)) in seen:
-                children.clear()
-            else:
-                seen.add(real)
-                found += [Path(parent, name) for name in sorted(names) if name[0] != "."]
-    return found
+            visible = [Path(parent, name) for name in sorted(children) if name[0] != "." and name != "__MACOSX"]
+            children[:] = [c.name for c in visible if not (c.is_symlink() and any(map(c.samefile, c.parents)))]
+            found += [Path(parent, name) for name in sorted(names) if name[0] != "."]
+    return list(dict.fromkeys(found))
 
 
 def folded(name: str) -> str:

@@ -1,5 +1,6 @@
 """From a folder to a data set: which format it is in, which label belongs to which image, and what is left over."""
 
+import filecmp
 import os
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -60,8 +61,12 @@ def read_dataset(source: str | os.PathLike[str]) -> Dataset:
         for place in entries:
             given[name].update(splits.listed_images(place, images, index, problems))
     if not any(given.values()):
+        # A folder that holds every image divides nothing, so `line test 3` is not taken for a split.
+        shared = Path(os.path.commonpath([path.parent for path in pairs])).parts[len(root.parts) :]
+        outer = [name for name in shared if name.lower().rstrip("0123456789") in splits.SPLIT_NAMES]
         for path, annotation in pairs.items():
-            names = [*path.parts[len(root.parts) : -1], annotation.path.stem if labels.format == "COCO" else ""]
+            inner = path.parts[len(root.parts) + len(shared) : -1]
+            names = [*outer, *inner, annotation.path.stem if labels.format == "COCO" else ""]
             if split := splits.split_named_in(names):
                 given[split].add(path)
     divided = splits.complete(samples, given, problems)
@@ -149,7 +154,9 @@ def _read_text_labels(files: list[Path], description: yolo.Description | None, i
     for path in _with_suffix(files, ".txt"):
         annotation = yolo.read_yolo(path, labels.classes or None)
         # Lists, notes and class names are text files too.
-        if stem(path.name) in index.named or (annotation.boxes and not annotation.error):
+        if stem(path.name) in index.named or (
+            not annotation.error and (annotation.boxes or "labels" in path.parts[-3:])
+        ):
             labels.annotations.append(annotation)
     return labels
 
@@ -168,7 +175,7 @@ def _pair(
         own, *stated = annotation.image_names
         names = [own, *(name for name in stated if stem(name) not in own_stems)]
         found = next(filter(None, (index.find(name, folders, annotation.hints) for name in names)), [])
-        if len(found) == 1:
+        if found and all(filecmp.cmp(found[0], other, shallow=False) for other in found[1:]):
             claims[found[0]].append((len(folders), annotation))
         elif found:
             detail = f"it fits both {found[0]} and {found[1]}, and is left out"

@@ -1,5 +1,6 @@
 """Pascal VOC: one XML file an image, with 1-based, inclusive pixel coordinates."""
 
+import codecs
 from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
@@ -10,7 +11,7 @@ def read_voc(path: Path) -> Annotation | None:
     """None for XML of another kind."""
     annotation = Annotation(path, [path.name])
     try:
-        root = ElementTree.fromstring(read_bytes(path).lstrip())
+        root = ElementTree.fromstring(read_bytes(path).removeprefix(codecs.BOM_UTF8).lstrip())
         for element in root.iter():
             element.tag = element.tag.rpartition("}")[2].lower()
         if root.tag != "annotation":

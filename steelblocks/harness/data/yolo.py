@@ -23,9 +23,10 @@ class Description:
 
 def read_description(path: Path, problems: list[Problem]) -> Description | None:
     """None for YAML of another kind."""
+    text = b""
     try:
         # This loader builds only strings, lists and dicts, so the classes `no` and `010` keep their names.
-        content = yaml.load(read_bytes(path), yaml.BaseLoader)
+        content = yaml.load(text := read_bytes(path), yaml.BaseLoader)
         if not isinstance(content, dict) or "names" not in content:
             return None
         description = Description(_classes(content), {})
@@ -38,6 +39,8 @@ def read_description(path: Path, problems: list[Problem]) -> Description | None:
                 else:
                     problems.append(Problem(path, "missing folder", f"{key} names {entry}, which is not there"))
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+        if text and b"names" not in text:
+            return None
         raise ValueError(f"{path}: {' '.join(str(error).split())}") from error
     return description
 

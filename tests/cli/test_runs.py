@@ -1,0 +1,256 @@
+"""`train`, and the commands that read what it writes."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from scipy import stats
+
+import steelblocks
+from steelblocks.cli import main
+from steelblocks.harness import train as training
+from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from steelblocks.harness.learner import Learner
+from tests.harness.sets import picture, put, voc_text, write_set
+
+# Three batches an epoch and four to a step, so an epoch can end with gradients in hand.
+SMALL = "--epochs 4 --image-size 64 --batch-size 2 --step-images 8 --mosaic-off-epochs 1 --warmup-epochs 1 --device cpu"
+ODD_NAME = r"_[/b] $\nope$"
+
+
+def command(*words):
+    return main([part for word in words for part in (word.split() if isinstance(word, str) else [str(word)])])
+
+
+@pytest.fixture
+def fails(capsys):
+    def run(cause, *words):
+        capsys.readouterr()
+        assert command(*words) == 1
+        assert cause in capsys.readouterr().err.splitlines()[-1]
+
+    return run
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    monkeypatch.setattr(training, "plot_history", lambda *_: None)
+    monkeypatch.setattr(training, "plot_scores", lambda *_: None)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = write_set(tmp_path_factory.mktemp("data"))
+    for path in root.glob("xml/*"):
+        put(path, path.read_text().replace(">pit<", f">{ODD_NAME}<"))
+    return root
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, data):
+    out, before = tmp_path_factory.mktemp("run"), {path: path.stat().st_mtime_ns for path in data.rglob("*")}
+    assert command("train", data, "--out", out, SMALL) == 0
+    assert {path: path.stat().st_mtime_ns for path in data.rglob("*")} == before
+    return out
+
+
+@pytest.fixture(scope="module")
+def lively(tmp_path_factory):
+    """An untrained checkpoint whose output depends on its input, as BatchNorm has seen some pictures."""
+    torch.manual_seed(0)
+    model = steelblocks.create_model("yolo11n", 2)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model(
+            torch.tensor(np.stack([picture(seed)[0][:, :64] for seed in range(16)]) / 255)
+            .float()[:, None]
+            .repeat(1, 3, 1, 1)
+        )
+    write_checkpoint(path := tmp_path_factory.mktemp("lively") / "a", Checkpoint(model, [ODD_NAME, "scratch"], 64))
+    return path
+
+
+def test_a_run_keeps_its_record_and_eval_agrees_with_it(data, finished, capsys):
+    record, metrics = (json.loads((finished / name).read_text()) for name in ("run.json", "metrics.json"))
+    assert (record["recipe"]["epochs"], record["model"]["name"]) == (4, "yolo11n")
+    assert record["environments"][0]["versions"]["torch"] == torch.__version__
+    assert record["environments"][0]["backends"]["norm_act"] in ("cpu", "reference")
+    assert json.loads((finished / "split.json").read_text())["val"] == ["images/6.png", "images/7.png"]
+    assert len((finished / "history.csv").read_text().splitlines()) == 5
+    assert {path.stem for path in finished.glob("*.png")} == {"losses", "precision_recall", "f1", "confusion"}
+    capsys.readouterr()
+    assert command("eval", data, "--weights", finished / "best.safetensors", "--json --device cpu") == 0
+    assert json.loads(capsys.readouterr().out) | {"epoch": metrics["best"]["epoch"]} == metrics["best"]
+
+
+def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, data, finished, monkeypatch, fails, no_plots):
+    learn = Learner.learn
+
+    def interrupted(self, number, batch):
+        if number == 7:
+            raise KeyboardInterrupt
+        return learn(self, number, batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "learn", interrupted)
+        assert command("train", data, "--out", tmp_path, SMALL) == 130
+    stopped = read_checkpoint(tmp_path / "last.safetensors").training
+    assert (len(stopped["history"]), stopped["learner"]["pending"]) == (2, 1)
+    fails("unfinished", "compare", tmp_path)
+    fails("started with epochs 4", "train", data, "--out", tmp_path, "--resume --epochs 5")
+    assert command("train", data, "--out", tmp_path, "--resume --device cpu") == 0
+    for name in ("last.safetensors", "best.safetensors"):
+        torch.testing.assert_close(load_file(tmp_path / name), load_file(finished / name), rtol=0, atol=0)
+
+
+def test_mistakes_get_one_line_and_cost_nothing(tmp_path, data, finished, fails):
+    before, new = (finished / "last.safetensors").read_bytes(), tmp_path / "new"
+    other = write_set(tmp_path / "other")
+    fails("holds an earlier run", "train", data, "--out", finished, SMALL)
+    fails("not those that", "train", other, "--out", finished, "--resume")
+    fails("holds no run", "train", data, "--out", new, "--resume")
+    fails("inside the data set", "train", data, "--out", data / "run")
+    fails("multiple of 32", "train", data, "--out", new, "--image-size 200")
+    fails("learning_rate must be", "train", data, "--out", new, "--learning-rate nan")
+    fails("dlka is off", "train", data, "--out", new, "--dlka-gate product")
+    fails("unknown device", "train", data, "--out", new, "--device gpu")
+    fails("no such folder", "train", new, "--out", new)
+    fails("has the class 'pit'", "eval", other, "--weights", finished / "last.safetensors")
+    fails("test split has no", "eval", data, "--weights", finished / "last.safetensors", "--split test")
+    assert (finished / "last.safetensors").read_bytes() == before
+    assert not new.exists()
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_epoch(tmp_path, data, monkeypatch, fails):
+    learn = Learner.learn
+
+    def poisoned(self, number, batch):
+        if number == 4:
+            self.model.model[0].conv.weight.data[0] = torch.nan
+        return learn(self, number, batch)
+
+    monkeypatch.setattr(Learner, "learn", poisoned)
+    fails("epoch 2, batch 2: the box loss is nan", "train", data, "--out", tmp_path, SMALL)
+    assert all(p.isfinite().all() for p in steelblocks.load(tmp_path / "last.safetensors").parameters())
+
+
+def test_fine_tuning_onto_new_classes_switches_and_12_bit_grey(tmp_path, lively, no_plots):
+    for seed in range(4):
+        put(tmp_path / "data" / f"{seed}.png", picture(seed)[0].astype(np.uint16) * 16)
+        put(tmp_path / "data" / f"{seed}.xml", voc_text([("abc"[seed % 3], *picture(seed)[1][0][1:])]))
+    options = "--epochs 1 --in-channels 1 --lwga --lwga-layers 16 --learning-rate 0 --device cpu"
+    assert command("train", tmp_path / "data", "--out", tmp_path / "run", "--weights", lively, options) == 0
+    tuned, source = read_checkpoint(tmp_path / "run" / "best.safetensors"), steelblocks.load(lively)
+    assert (tuned.classes, tuned.image_size, tuned.pixel_max) == (["a", "b", "c"], 64, 4095)
+    assert tuned.model.config["lwga_layers"] == [16]
+    assert torch.equal(tuned.model.model[1].conv.weight, source.model[1].conv.weight)
+    torch.testing.assert_close(tuned.model.model[0].conv.weight, source.model[0].conv.weight.sum(1, keepdim=True))
+
+
+def test_two_processes_learn_what_one_does(tmp_path, data, lively, monkeypatch, no_plots):
+    """Each process normalises by its own batch, so BatchNorm is held at its running statistics on both sides."""
+    options = ["--weights", str(lively), *SMALL.split(), "--epochs", "2", "--batch-size", "3", "--optimizer", "sgd"]
+    script = put(
+        tmp_path / "frozen.py",
+        "import sys, torch\nfrom steelblocks.cli import main\n"
+        "torch.nn.BatchNorm2d.train = lambda self, mode=True: torch.nn.Module.train(self, False)\nsys.exit(main())",
+    )
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    subprocess.run([*launch, script, "train", data, "--out", tmp_path / "two", *options], check=True, timeout=300)
+    monkeypatch.setattr(torch.nn.BatchNorm2d, "train", lambda self, mode=True: torch.nn.Module.train(self, False))
+    assert main(["train", str(data), "--out", str(tmp_path / "one"), *options]) == 0
+    start, one, two = (
+        torch.nn.utils.parameters_to_vector(steelblocks.load(path).parameters())
+        for path in (lively, tmp_path / "one" / "last.safetensors", tmp_path / "two" / "last.safetensors")
+    )
+    assert (two - one).norm() < 0.01 * (one - start).norm()
+    assert json.loads((tmp_path / "two" / "run.json").read_text())["environments"][0]["processes"] == 2
+
+
+def test_predict_reads_each_mode_alike_and_never_calls_a_broken_image_clean(tmp_path, lively, capsys):
+    images = tmp_path / "images"
+    put(images / "broken.jpg", b"\xff\xd8 and no more")
+    put(images / "other" / "L.png", picture(1)[0])
+    for mode in ("L", "P", "RGB", "RGBA"):
+        Image.fromarray(picture(0)[0]).convert(mode).save(images / f"{mode}.png")
+    words = (
+        "predict",
+        images,
+        images / "absent.png",
+        "--weights",
+        lively,
+        "--conf 0.001 --json --save",
+        tmp_path / "out",
+    )
+    assert command(*words) == 1
+    output = capsys.readouterr()
+    lines = {
+        Path(line["image"]).relative_to(images).as_posix(): line for line in map(json.loads, output.out.splitlines())
+    }
+    assert lines["L.png"]["detections"] not in ([], lines["other/L.png"]["detections"])
+    for mode in ("P", "RGB", "RGBA"):
+        assert lines[f"{mode}.png"]["detections"] == lines["L.png"]["detections"]
+    for name in ("broken.jpg", "absent.png"):
+        assert lines[name].keys() == {"image", "error"}
+        assert name in output.err
+    assert len(list((tmp_path / "out").rglob("*.png.jpg"))) == 5
+    assert command(*words) == 1
+    assert "exists" in capsys.readouterr().err
+
+
+def test_check_counts_and_prints_names_as_they_are(data, capsys):
+    assert command("check", data, "--json") == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["images"], report["boxes"], report["problems"]) == (8, {ODD_NAME: 5, "scratch": 5}, [])
+    assert report["splits"]["val"] == {"images": 2, "clean": 0, "boxes": {ODD_NAME: 1, "scratch": 1}}
+    assert command("check", data) == 0
+    assert ODD_NAME in capsys.readouterr().out
+
+
+def test_compare_pairs_runs_by_seed(tmp_path, finished, capsys, fails):
+    def run(name, seed, score, split=None, **switches):
+        record = json.loads((finished / "run.json").read_text())
+        record["recipe"]["seed"], record["split"] = seed, split or record["split"]
+        record["model"] |= switches
+        put(tmp_path / name / "run.json", json.dumps(record))
+        put(tmp_path / name / "metrics.json", json.dumps({"last": {"map50": score, "map50_95": 0.3}}))
+        return tmp_path / name
+
+    before, after = [0.60, 0.64, 0.65], [0.62, 0.69, 0.66]
+    runs = [run(f"a{seed}", seed, before[seed]) for seed in (0, 1, 2)]
+    runs += [run(f"b{seed}", seed, after[seed], dlka=True) for seed in (2, 0, 1)]
+    assert command("compare", *runs, "--json") == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [model["model"] for model in report["models"]] == ["yolo11n", "yolo11n dlka=True"]
+    assert report["models"][0]["map50"] == pytest.approx({"mean": 0.63, "std": np.std(before, ddof=1)})
+    peer = stats.ttest_rel(after, before)
+    assert report["tests"][0]["map50"] == pytest.approx({"difference": 0.08 / 3, "t": peer.statistic, "p": peer.pvalue})
+    assert report["tests"][0]["map50_95"] == {"difference": 0, "t": None, "p": None}
+    assert command("compare", *runs) == 0
+    assert "0.630 ± 0.026" in capsys.readouterr().out
+    fails("different data or splits", "compare", runs[0], run("c", 5, 0.9, split="another"))
+    fails("repeats seed 0", "compare", runs[0], shutil.copytree(runs[0], tmp_path / "copy"))
+
+
+@pytest.mark.gpu
+def test_a_run_on_a_gpu_lowers_the_loss(tmp_path, data):
+    options = "--epochs 40 --image-size 64 --batch-size 4 --step-images 4 --mosaic 0 --device cuda --workers 2"
+    assert command("train", data, "--out", tmp_path, options) == 0
+    history = read_checkpoint(tmp_path / "last.safetensors").training["history"]
+    assert history[-1]["dfl_loss"] < 0.8 * max(row["dfl_loss"] for row in history)

@@ -1,0 +1,110 @@
+import numpy as np
+import pytest
+import torch
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from steelblocks.harness.data import Sample
+from steelblocks.harness.detect import Detections, Finder, suppress
+from steelblocks.harness.metrics import confusion_matrix, measure
+
+A, B = [0, 0, 10, 10], [20, 20, 40, 30]
+
+
+def truth(*rows):
+    rows = np.array(rows, np.float32).reshape(-1, 5)
+    return Sample(None, 100, 100, rows[:, :4], rows[:, 4].astype(int), b"", 255)
+
+
+def found(*rows):
+    rows = np.array(rows, float).reshape(-1, 6)
+    return Detections(rows[:, :4], rows[:, 5], rows[:, 4].astype(int))
+
+
+@pytest.mark.parametrize(
+    ("samples", "detections", "ap50", "precision", "recall"),
+    [
+        ([truth([*A, 0], [*B, 0])], [found([*A, 0, 0.9], [*B, 0, 0.8])], 1, 1, 1),
+        ([truth([*A, 0], [*B, 0])], [found([*A, 0, 0.9])], 51 / 101, 1, 0.5),
+        ([truth([*A, 0]), truth()], [found([*A, 0, 0.6]), found([*A, 0, 0.9])], 0.5, 0.5, 1),
+        ([truth([*A, 0])], [found()], 0, 0, 0),
+    ],
+    ids=["perfect", "one of two", "a higher score on a clean image", "nothing found"],
+)
+def test_known_scores(samples, detections, ap50, precision, recall):
+    summary = measure(samples, detections, ["a", "absent"]).summary
+    assert [summary[key] for key in ("map50", "precision", "recall")] == pytest.approx([ap50, precision, recall])
+    assert summary["per_class"]["absent"] == {"boxes": 0} | dict.fromkeys(("precision", "recall", "map50", "map50_95"))
+
+
+def test_scores_equal_a_plain_run_of_pycocotools():
+    rng, samples, detections, boxes, results = np.random.default_rng(0), [], [], [], []
+    for image in range(8):
+        sized = np.hstack([rng.uniform(0, 50, (image % 4, 2)), rng.uniform(10, 50, (image % 4, 2))]).round()
+        labels = rng.choice([0, 2, 3], len(sized))
+        samples.append(truth(*([x, y, x + w, y + h, c] for (x, y, w, h), c in zip(sized, labels, strict=True))))
+        guesses = [
+            (box + rng.normal(0, 2, 4), c, rng.random()) for box, c in zip(sized, labels, strict=True) for _ in "ab"
+        ]
+        guesses += [(rng.uniform(10, 40, 4), rng.integers(4), rng.random() / 2) for _ in range(5)]
+        detections.append(found(*([x, y, x + w, y + h, c, score] for (x, y, w, h), c, score in guesses)))
+        boxes += [(image, c, box) for box, c in zip(sized, labels, strict=True)]
+        results += [{"image_id": image, "category_id": c, "bbox": list(box), "score": s} for box, c, s in guesses]
+    coco = COCO()
+    entries = [
+        {"image_id": i, "category_id": c, "bbox": list(b), "area": b[2] * b[3], "iscrowd": 0} for i, c, b in boxes
+    ]
+    coco.dataset = {
+        "info": {},
+        "images": [{"id": image} for image in range(8)],
+        "categories": [{"id": label} for label in range(4)],
+        "annotations": [entry | {"id": number} for number, entry in enumerate(entries, 1)],
+    }
+    coco.createIndex()
+    peer = COCOeval(coco, coco.loadRes(results), "bbox")
+    peer.evaluate()
+    peer.accumulate()
+    peer.summarize()
+    summary = measure(samples, detections, list("abcd")).summary
+    assert 0.1 < summary["map50_95"] < summary["map50"] < 1
+    assert [summary["map50_95"], summary["map50"]] == pytest.approx(peer.stats[:2])
+    assert summary["per_class"]["c"]["map50_95"] == pytest.approx(peer.eval["precision"][:, :, 2, 0, 2].mean())
+
+
+def test_confusion_matrix():
+    samples = [truth([*A, 0], [*B, 1]), truth([*A, 1]), truth()]
+    detections = [found([*A, 0, 0.9], [*B, 0, 0.8], [*A, 1, 0.7]), found([*A, 1, 0.1]), found([*A, 0, 0.5])]
+    assert confusion_matrix(samples, detections, 2).tolist() == [[1, 0, 0], [1, 0, 1], [1, 1, 0]]
+
+
+@pytest.mark.parametrize("every_class", [False, True])
+@pytest.mark.parametrize(("points", "spread"), [(1, 1), (50, 10), (900, 3), (900, 200)])
+def test_suppression_equals_torchvision(points, spread, every_class):
+    ops = pytest.importorskip("torchvision.ops")
+    output = torch.cat([torch.rand(2, points) * spread, 10 + 10 * torch.rand(2, points), torch.rand(3, points)])
+    scores = output[4:] if every_class else output[4:] * (output[4:] == output[4:].amax(0))
+    labels, at = (scores > 0.1).nonzero().T
+    boxes = ops.box_convert(output[:4, at].T, "cxcywh", "xyxy")
+    kept = ops.batched_nms(boxes.double(), scores[labels, at].double(), labels, 0.7)[:300]
+    result = suppress(output.numpy(), 0.1, every_class)
+    assert result.labels.tolist() == labels[kept].tolist()
+    np.testing.assert_allclose(result.boxes, boxes[kept], atol=1e-4)
+
+
+class BrightSpot(torch.nn.Module):
+    """Stands in for a detector: one box around what is white."""
+
+    in_channels = 3
+
+    def forward(self, images):
+        rows, columns = (images[0, 0] > 0.9).nonzero().T
+        x1, y1, x2, y2 = columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
+        return torch.tensor([(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1, 0.9]).reshape(1, 5, 1)
+
+
+@pytest.mark.parametrize("shape", [(31, 64), (64, 31)])
+def test_boxes_come_back_in_the_images_own_pixels(shape):
+    fitted = np.zeros(shape, np.uint8)
+    fitted[5:15, 10:30] = 255
+    (result,) = Finder(BrightSpot(), 64, torch.device("cpu"))([fitted], [(shape[1] * 8, shape[0] * 8)], 0.25, False)
+    assert result.boxes.tolist() == [[80, 40, 240, 120]]
