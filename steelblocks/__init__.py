@@ -1,6 +1,7 @@
 """Fused PyTorch layers for steel-defect detectors."""
 
 from steelblocks.backends import use_backend
+from steelblocks.inference.deploy import deploy
 from steelblocks.loading import load
 from steelblocks.models import create_model, list_models
 from steelblocks.nn.conv import ConvBnAct
@@ -27,6 +28,7 @@ __all__ = [
     "accelerate",
     "create_model",
     "deform_conv2d",
+    "deploy",
     "list_models",
     "load",
     "portable_onnx",

@@ -16,42 +16,63 @@ Index work_of(const Image<float>& input, const Stencil& s) {
   return input.n * s.height * s.width * Index(s.taps.size() + 4) * ceil_div(input.c, kLanes);
 }
 
+// One row of output. Taps is their number if that is known at compile time, and the filter then stays in registers.
+template <int Taps>
+void filter_row(const float* from, Index from_step, const Index* offsets, Index taps, const Vec* filters,
+                const float* bias, float* to, Index to_step, Index width, Index channels) {
+  for_vectors(channels, [&](Index c, Index lanes) SB_LAMBDA {
+    const Vec start = bias ? load(bias + c, lanes) : Vec{};
+    const Vec* const filter = filters + c / kLanes * taps;
+    if constexpr (Taps > 0) {
+      Vec weights[Taps];
+      const float* origins[Taps];
+      SB_UNROLL for (int t = 0; t < Taps; ++t) weights[t] = filter[t], origins[t] = from + offsets[t] + c;
+      float* pixel = to + c;
+      for (Index at = 0; at < width * from_step; at += from_step, pixel += to_step) {
+        Vec sums[3] = {start};
+        keep_in_register(at);
+        SB_UNROLL for (int t = 0; t < Taps; ++t) sums[t % 3] += weights[t] * load(origins[t] + at, lanes);
+        store(pixel, sums[0] + sums[1] + sums[2], lanes);
+      }
+    } else {
+      for (Index x = 0; x < width; x += kTogether) {
+        const float* pixels[kTogether];
+        Vec sums[kTogether];
+        SB_UNROLL for (int i = 0; i < kTogether; ++i) pixels[i] = from + std::min(x + i, width - 1) * from_step + c, sums[i] = start;
+        for (Index t = 0; t < taps; ++t) {
+          SB_UNROLL for (int i = 0; i < kTogether; ++i) sums[i] += filter[t] * load(pixels[i] + offsets[t], lanes);
+        }
+        SB_UNROLL for (int i = 0; i < kTogether; ++i)
+          if (x + i < width) store(to + (x + i) * to_step + c, sums[i], lanes);
+      }
+    }
+  });
+}
+
 }  // namespace
 
 void convolve_depthwise(const Image<float>& input, const Stencil& s, const Right& weights, const Epilogue& epilogue,
                         const Image<float>& out) {
-  const Index taps = Index(s.taps.size()), to_step = s.x_spacing * out.pitch;
+  const Index taps = Index(s.taps.size()), width = s.width, to_step = s.x_spacing * out.pitch;
+  // For each vector of channels, its taps side by side.
+  const Scratch<Vec> filters(taps * ceil_div(input.c, kLanes));
+  for (Index c = 0; c < input.c; c += kLanes)
+    for (Index t = 0; t < taps; ++t)
+      filters[c / kLanes * taps + t] = load(weights.from_panel(c / weights.width).from_row(s.taps[t].index).data + c % weights.width);
   parallel_ranges(input.n * s.height, work_of(input, s), [&](Range mine) {
     const Index most = std::min(mine.size(), band_rows(s, input.c));
     Band band(input, s, most);
-    const Scratch<Index> offsets(taps), weight_offsets(taps);
-    for (Index t = 0; t < taps; ++t) offsets[t] = band.tap_offset(s.taps[t]), weight_offsets[t] = s.taps[t].index * weights.step;
-    const Index from_step = s.x_stride * band.pitch(), width = s.width;
+    const Scratch<Index> offsets(taps);
+    for (Index t = 0; t < taps; ++t) offsets[t] = band.tap_offset(s.taps[t]);
+    const Index from_step = s.x_stride * band.pitch();
     for_blocks(mine, most, [&](Range rows) {
       band.load(rows);
       for (Index row = rows.begin; row < rows.end; ++row) {
         const float* const from = band.data() + band.row_offsets()[row - rows.begin];
         float* const to = out.data + s.row_start(out, row);
-        for_blocks({0, width}, kTogether, [&](Range run) SB_LAMBDA {
-          const float* pixels[kTogether];
-          SB_UNROLL for (int i = 0; i < kTogether; ++i) pixels[i] = from + std::min(run.begin + i, width - 1) * from_step;
-          for_blocks({0, input.c}, weights.width, [&](Range panel) SB_LAMBDA {
-            const float* const filters = weights.from_panel(panel.begin / weights.width).data;
-            for_vectors(panel.size(), [&](Index column, Index lanes) SB_LAMBDA {
-              const Index c = panel.begin + column;
-              Vec sums[kTogether];
-              SB_UNROLL for (Vec& sum : sums) sum = epilogue.bias ? load(epilogue.bias + c, lanes) : Vec{};
-              for (Index t = 0; t < taps; ++t) {
-                const Vec weight = load(filters + weight_offsets[t] + column);
-                const Index offset = offsets[t] + c;
-                SB_UNROLL for (int i = 0; i < kTogether; ++i) sums[i] += weight * load(pixels[i] + offset, lanes);
-              }
-              SB_UNROLL for (int i = 0; i < kTogether; ++i)
-                if (i < run.size()) store(to + (run.begin + i) * to_step + c, sums[i], lanes);
-            });
-          });
-          finish(0, run.size(), out.c, epilogue.at(out, row * width + run.begin));
-        });
+        if (taps == 9) filter_row<9>(from, from_step, offsets, 9, filters, epilogue.bias, to, to_step, width, out.c);
+        else filter_row<0>(from, from_step, offsets, taps, filters, epilogue.bias, to, to_step, width, out.c);
+        finish(0, width, out.c, epilogue.at(out, row * width));
       }
     });
   });
@@ -75,6 +96,7 @@ void depthwise_weight_grad(const Image<float>& input, const Stencil& s, const Im
             Vec sums[kTaps] = {};
             const float* g = grad.pixel(row * s.width) + c;
             for (Index x = 0, at = band.row_offsets()[row - run.begin] + c; x < s.width; ++x, at += step, g += grad.pitch) {
+              keep_in_register(at);
               const Vec factor = load(g, lanes);
               SB_UNROLL for (int t = 0; t < kTaps; ++t) sums[t] += factor * load(origins[t] + at, lanes);
             }

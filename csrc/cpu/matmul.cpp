@@ -12,47 +12,55 @@ constexpr int tile_rows(int vectors) {
   return vectors == 2 ? 6 : 8;
 }
 
-// One register tile, without the activation. Rows past `rows` repeat the last one and are not stored.
+// A run of whole register tiles, without the activation. A last tile that is not full repeats its last row.
 template <int Rows, int Vectors>
-__attribute__((noinline)) void multiply_tile(Index first, Index rows, Index last_lanes, const Left& left,
-                                             const Right& panel, const Result& result) {
+__attribute__((noinline)) void multiply_tiles(Range rows, Index last_lanes, const Left& left, const Right& panel,
+                                              const Result& out, Prefetcher* upcoming) {
   const auto lanes = [&](int v) SB_LAMBDA { return v == Vectors - 1 ? last_lanes : kLanes; };
-  const float* row[Rows];
-  Vec sums[Rows][Vectors];
-  const float* right = panel.data;
-  const Index right_step = panel.step;
-  SB_UNROLL for (int r = 0; r < Rows; ++r) {
-    const Index i = first + std::min<Index>(r, rows - 1);
-    row[r] = left.data + (left.rows ? left.rows[i] : i * left.row_step);
-  }
-  SB_UNROLL for (int v = 0; v < Vectors; ++v) {
-    const Vec start = result.bias && !result.accumulate ? load(result.bias + v * kLanes, lanes(v)) : Vec{};
-    SB_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = start;
-  }
-  const Index step = left.step, span = left.depth * step;
-  for (Index s = 0; s < left.segment_count && span; ++s) {
-    Index k = left.segments ? left.segments[s] : 0;
-    const Index end = k + span;
-    if (panel.segments) right = panel.data + panel.segments[s] * right_step;
-    do {
-      Vec weights[Vectors];
-      SB_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load(right + v * kLanes);
-      SB_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Vec value = splat(row[r][k]);
-        SB_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += value * weights[v];
-      }
-      right += right_step;
-    } while ((k += step) != end);
-  }
-  const Result out = result;
-  SB_UNROLL for (int r = 0; r < Rows; ++r)
-    if (r < rows) {
-      float* const start = out.data + (out.rows ? out.rows[first + r] : (first + r) * out.row_step);
-      SB_UNROLL for (int v = 0; v < Vectors; ++v) {
-        float* const to = start + v * kLanes;
-        store(to, out.accumulate ? sums[r][v] + load(to, lanes(v)) : sums[r][v], lanes(v));
-      }
+  const Index step = left.step, span = left.depth * step, right_step = panel.step;
+  for (Index first = rows.begin; first < rows.end; first += Rows) {
+    if (upcoming) upcoming->advance(left.depth * left.segment_count * Rows * Vectors / 2);
+    const Index count = rows.end - first;
+    const float* row[Rows];
+    Vec sums[Rows][Vectors];
+    SB_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Index i = first + (count >= Rows ? r : std::min<Index>(r, count - 1));
+      row[r] = left.data + (left.rows ? left.rows[i] : i * left.row_step);
+      keep_in_register(row[r]);
     }
+    SB_UNROLL for (int v = 0; v < Vectors; ++v) {
+      const Vec start = out.bias && !out.accumulate ? load(out.bias + v * kLanes, lanes(v)) : Vec{};
+      SB_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = start;
+    }
+    const float* right = panel.data;
+    for (Index s = 0; s < left.segment_count && span; ++s) {
+      Index k = left.segments ? left.segments[s] : 0;
+      const Index end = k + span;
+      if (panel.segments) right = panel.data + panel.segments[s] * right_step;
+      do {
+        Vec weights[Vectors];
+        SB_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load(right + v * kLanes);
+        SB_UNROLL for (int r = 0; r < Rows; ++r) {
+          const Vec value = splat(row[r][k]);
+          SB_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += value * weights[v];
+        }
+        right += right_step, k += step;
+        keep_in_register(k);
+      } while (k != end);
+    }
+    const auto put = [&, data = out.data, listed = out.rows, row_step = out.row_step](bool accumulate, Index valid, auto lanes) SB_LAMBDA {
+      SB_UNROLL for (int r = 0; r < Rows; ++r)
+        if (r < valid) {
+          float* const to = data + (listed ? listed[first + r] : (first + r) * row_step);
+          SB_UNROLL for (int v = 0; v < Vectors; ++v)
+            store(to + v * kLanes, accumulate ? sums[r][v] + load(to + v * kLanes, lanes(v)) : sums[r][v], lanes(v));
+        }
+    };
+    const auto whole = [](int) SB_LAMBDA { return kLanes; };
+    if (count < Rows || last_lanes < kLanes) put(out.accumulate, count, lanes);
+    else if (out.accumulate) put(true, Rows, whole);
+    else put(false, Rows, whole);
+  }
 }
 
 }  // namespace
@@ -82,14 +90,14 @@ void matmul(Index rows, Index columns, const Left& left, const Right& right, con
     with_constant<kPanelVectors>(ceil_div(width, kLanes), [&](auto vectors) {
       constexpr int kRows = tile_rows(vectors());
       const Index last_lanes = width - (vectors() - 1) * kLanes;
-      for (Index block = 0; block < rows; block += kRowMultiple) {
-        const Index end = std::min(rows, block + kRowMultiple);
-        for (Index first = block; first < end; first += kRows) {
-          const auto tile = end - first > kRows / 2 ? multiply_tile<kRows, vectors()> : multiply_tile<kRows / 2, vectors()>;
-          if (upcoming) upcoming->advance(left.depth * left.segment_count * kRows * vectors() / 2);
-          tile(first, std::min<Index>(kRows, end - first), last_lanes, left, panel, part);
-        }
-        finish(block, end - block, width, part);
+      const bool plain = part.activation == Activation::kNone && !part.skip;
+      const Index block = plain ? rows : kRowMultiple * (vectors() == 1 ? 4 : 1);
+      for (Index begin = 0; begin < rows; begin += block) {
+        const Index end = std::min(rows, begin + block), spare = (end - begin) % kRows;
+        const Index split = spare > kRows / 2 ? end : end - spare;
+        multiply_tiles<kRows, vectors()>({begin, split}, last_lanes, left, panel, part, upcoming);
+        if (split < end) multiply_tiles<kRows / 2, vectors()>({split, end}, last_lanes, left, panel, part, upcoming);
+        finish(begin, end - begin, width, part);
       }
     });
   }

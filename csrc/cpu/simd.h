@@ -135,6 +135,10 @@ SB_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
   else return rows[0];
 }
 
+// Hides an index from the optimiser, which would otherwise give each array it indexes a counter of its own.
+template <class T>
+SB_INLINE void keep_in_register(T& value) { asm("" : "+r"(value)); }
+
 // Calls body(std::integral_constant<int, value>) for a run-time value from 1 to Max.
 template <int Max, class Body>
 SB_INLINE void with_constant(Index value, Body body) {

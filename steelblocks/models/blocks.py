@@ -7,7 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steelblocks.nn.conv import ConvBnAct
+from steelblocks.nn.joined import Joined
 from steelblocks.nn.repconv import RepConv
+from steelblocks.ops.pool_pyramid import pool_pyramid
+
+
+class Joiner(nn.Module):
+    """A block that concatenates maps for a 1×1 convolution. Once deployed, it hands over the parts instead."""
+
+    deferred = False
+
+    def join(self, parts: list[Tensor], first_scale: int = 1) -> Tensor | Joined:
+        return Joined(parts, [first_scale] + [1] * (len(parts) - 1)) if self.deferred else torch.cat(parts, 1)
 
 
 class Bottleneck(nn.Module):
@@ -23,7 +34,7 @@ class Bottleneck(nn.Module):
         return self.cv2(self.cv1(x), x)
 
 
-class C3k(nn.Module):
+class C3k(Joiner):
     """Two half-width routes, one of them through two bottlenecks, joined by a 1×1 convolution."""
 
     def __init__(self, channels: int, kernel_size: int = 3, repconv: bool = False) -> None:
@@ -35,10 +46,10 @@ class C3k(nn.Module):
         self.m = nn.Sequential(*(Bottleneck(half, half, kernel_size, repconv) for _ in range(2)))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.cv3(torch.cat([self.m(self.cv1(x)), self.cv2(x)], 1))
+        return self.cv3(self.join([self.m(self.cv1(x)), self.cv2(x)]))
 
 
-class C3k2(nn.Module):
+class C3k2(Joiner):
     """Splits a projection in two, runs one half through a chain of units, and joins the halves and every unit's output.
 
     Args:
@@ -68,11 +79,11 @@ class C3k2(nn.Module):
         )
         self.lwga = lwga
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor | Joined) -> Tensor:
         parts = list(self.cv1(x).chunk(2, 1))
         for unit in self.m:
             parts.append(unit(parts[-1]))
-        x = self.cv2(torch.cat(parts, 1))
+        x = self.cv2(self.join(parts))
         return x if self.lwga is None else self.lwga(x)
 
 
@@ -85,10 +96,7 @@ class SPPF(nn.Module):
         self.cv2 = ConvBnAct(2 * in_channels, out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = [self.cv1(x)]
-        for _ in range(3):
-            parts.append(F.max_pool2d(parts[-1], 5, 1, 2))
-        return self.cv2(torch.cat(parts, 1))
+        return self.cv2(pool_pyramid(self.cv1(x)))
 
 
 class Attention(nn.Module):
@@ -129,7 +137,7 @@ class PSABlock(nn.Module):
         return self.ffn[1](self.ffn[0](x), x)
 
 
-class C2PSA(nn.Module):
+class C2PSA(Joiner):
     """Runs half of a projection through PSA blocks, whose attention `attention(width)` builds."""
 
     def __init__(
@@ -143,18 +151,19 @@ class C2PSA(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         kept, attended = self.cv1(x).chunk(2, 1)
-        return self.cv2(torch.cat([kept, self.m(attended)], 1))
+        return self.cv2(self.join([kept, self.m(attended)]))
 
 
-class Concat(nn.Module):
+class Concat(Joiner):
     """[main, lateral]; with an SDEP block, [main, lateral, sdep(lateral)] or, to replace it, [main, sdep(lateral)]."""
 
     def __init__(self, sdep: nn.Module | None = None, replace: bool = False) -> None:
         super().__init__()
         self.sdep, self.replace = sdep, replace
+        self.main_scale = 1  # 2 once it has taken over the upsampling before it
 
-    def forward(self, main: Tensor, lateral: Tensor) -> Tensor:
+    def forward(self, main: Tensor, lateral: Tensor) -> Tensor | Joined:
         parts = [main] if self.replace else [main, lateral]
         if self.sdep is not None:
             parts.append(self.sdep(lateral))
-        return torch.cat(parts, 1)
+        return self.join(parts, self.main_scale)

@@ -6,8 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from steelblocks.layout import in_format_of, is_exporting, to_channels_last
+from steelblocks.models.blocks import C2PSA, C3k, C3k2, Concat
 from steelblocks.models.head import STRIDES
 from steelblocks.models.table import Layer
+from steelblocks.nn.norms import is_plain
 
 
 class Detector(nn.Module):
@@ -30,6 +32,22 @@ class Detector(nn.Module):
         self.model = nn.ModuleList(layer.module for layer in layers)
         self.sources = [layer.sources for layer in layers]
         self.reread = sorted({source for sources in self.sources for source in sources})
+
+    def defer_joins(self, reader: type[nn.Module]) -> None:
+        """Leaves unmade each concatenation, and any upsampling for it, that goes to a convolution of type `reader`."""
+        for block in self.modules():
+            if type(block) in (C3k, C3k2, C2PSA):
+                block.deferred = is_plain(block.cv3 if type(block) is C3k else block.cv2, reader)  # type: ignore[assignment,arg-type]
+        layers: Any = self.model
+        for index, layer in enumerate(layers):
+            if (
+                is_plain(layer, Concat)
+                and is_plain(layers[index + 1], C3k2)
+                and is_plain(layers[index + 1].cv1, reader)
+            ):
+                layer.deferred = True
+                if is_plain(layers[index - 1], nn.Upsample):
+                    layer.main_scale, layers[index - 1] = 2, nn.Identity()
 
     def check_images(self, images: Tensor) -> None:
         if images.dim() != 4 or images.shape[1] != self.in_channels:

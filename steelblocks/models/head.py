@@ -8,28 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from steelblocks.nn.conv import ConvBnAct, convolve
+from steelblocks.ops.decode import BINS
+from steelblocks.ops.decode import operation as decoding
 
-BINS = 16  # each side of a box is a distribution over the distances 0 to 15 cells
 STRIDES = (8, 16, 32)
 
 
 def decode(boxes: Sequence[Tensor], classes: Sequence[Tensor]) -> Tensor:
-    """N×(4+classes)×points from each level's logits: centre x, centre y, width and height in pixels, then the scores.
-
-    It works in fp32 at least, and uses nothing that autocast would lower: bf16 cannot tell 600 pixels from 602.
-    """
-    levels = []
-    for box, logits, stride in zip(boxes, classes, STRIDES, strict=True):
-        n, _, height, width = box.shape
-        exact = torch.promote_types(box.dtype, torch.float32)
-        bins, rows, columns = (torch.arange(size, device=box.device).to(exact) for size in (BINS, height, width))
-        sides = box.permute(0, 2, 3, 1).to(exact).reshape(n, height, width, 4, BINS)
-        before, after = (sides.softmax(4) * bins).sum(4).split(2, 3)
-        cells = torch.stack([columns.expand(height, width), rows[:, None].expand(height, width)], 2)
-        centre = cells + 0.5 + (after - before) / 2
-        scores = logits.permute(0, 2, 3, 1).to(exact).sigmoid()
-        levels.append(torch.cat([centre * stride, (before + after) * stride, scores], 3).flatten(1, 2))
-    return torch.cat(levels, 1).transpose(1, 2).contiguous()
+    """N×(4+classes)×points from each level's logits: centre, width and height in pixels, then the scores."""
+    return decoding(*boxes, *classes, strides=STRIDES)[0]
 
 
 class Branch(nn.ModuleList):

@@ -9,9 +9,14 @@ from steelblocks.ops.activation import ACTIVATIONS
 from steelblocks.ops.conv import add_epilogue, conv2d
 
 
+def is_ordinary(conv: Any) -> bool:
+    """True for an `nn.Conv2d` with zero padding that no host has replaced, wrapped or hooked."""
+    return is_plain(conv, nn.Conv2d) and conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
+
+
 def convolve(conv: Any, x: Tensor, activation: str = "none", skip: Tensor | None = None) -> Tensor:
     """activation(conv(x)) + skip for an `nn.Conv2d`, on our kernels unless a host has changed the module."""
-    if is_plain(conv, nn.Conv2d) and conv.padding_mode == "zeros" and not isinstance(conv.padding, str):
+    if is_ordinary(conv):
         return conv2d(
             x, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups, activation, skip
         )

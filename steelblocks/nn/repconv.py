@@ -28,11 +28,14 @@ class RepConv(nn.Module):
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         if self.merged is not None:
             return convolve(self.merged, x, "silu", skip)
-        inputs, norms = [convolve(self.dense.conv, x), convolve(self.point.conv, x)], [self.dense.bn, self.point.bn]
-        if self.identity is not None:
-            inputs.append(x)
-            norms.append(self.identity)
-        return normalise(inputs, norms, "silu", skip)
+        inputs, norms = [convolve(self.dense.conv, x), convolve(self.point.conv, x), x], self.norms()
+        return normalise(inputs[: len(norms)], norms, "silu", skip)
+
+    def norms(self) -> list[nn.Module]:
+        """The BatchNorm of each branch that is still there."""
+        if self.merged is not None:
+            return []
+        return [norm for norm in (self.dense.bn, self.point.bn, self.identity) if norm is not None]
 
     @torch.no_grad()
     def reparameterize(self) -> None:

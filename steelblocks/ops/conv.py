@@ -1,4 +1,8 @@
-"""activation(convolution + bias) + skip. Our kernels take dense and depthwise fp32 on the CPU; torch takes the rest."""
+"""activation(convolution + bias) + skip.
+
+The CPU kernels take dense and depthwise weights in fp32. On a GPU the convolution is torch's, and in inference a Triton
+kernel does all that follows it in one pass.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,23 +41,34 @@ def _flops(input: Tensor, weight: Tensor, *_: Tensor | None, **options: Any) -> 
     return 2 * n * height * width * weight.numel()
 
 
+def takes_fp32(*tensors: Tensor | None) -> bool:
+    """True if the CPU kernels take these. In half precision, and under autocast, torch's convolution is the faster."""
+    for tensor in tensors:
+        if tensor is not None and not (tensor.dtype is torch.float32 and tensor.is_cpu):
+            return False
+    return not torch.is_autocast_enabled("cpu")
+
+
 def _supports(
     backend: str, input: Tensor, weight: Tensor, bias: Tensor | None, skip: Tensor | None, **options: Any
 ) -> bool:
-    """Wrong arguments go to torch too, for its error messages."""
-    if input.dim() != 4 or torch.is_autocast_enabled("cpu"):
+    """Wrong arguments go to torch, for its error messages."""
+    if input.dim() != 4:
         return False
-    for tensor in (input, weight, bias, skip):
-        if tensor is not None and not (tensor.dtype == torch.float32 and tensor.is_cpu):
-            return False
     shape, groups = result_shape(input, weight, **options), options["groups"]
+    if backend == "cpu":
+        suits = takes_fp32(input, weight, bias, skip) and (groups == 1 or groups == input.shape[1] == shape[1])
+    else:
+        suits = (options["activation"] != "none" or skip is not None) and not needs_grad(input, weight, bias, skip)
+        suits = suits and not torch.is_autocast_enabled(input.device.type)
     return (
-        input.shape[1] == weight.shape[1] * groups
-        and (groups == 1 or groups == input.shape[1] == shape[1])
+        suits
+        and input.shape[1] == weight.shape[1] * groups
         and shape[1] > 0
         and shape[2] > 0
         and shape[3] > 0
-        and (skip is None or skip.shape == shape)
+        and (bias is None or (bias.shape == shape[1:2] and bias.device == input.device))
+        and (skip is None or (skip.shape, skip.dtype, skip.device) == (shape, input.dtype, input.device))
     )
 
 

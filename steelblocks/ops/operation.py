@@ -1,10 +1,10 @@
 """What every operation shares: registration with torch.library, autograd, and the choice of kernel or reference.
 
 An operation takes tensors (or None) by position and options by keyword, and gives a list of tensors. The first is its
-result: a map with the first tensor's dtype and memory format, and the only one with a gradient. Batch statistics may
-follow. A kernel may add tensors that only its backward pass reads.
+result, and the only one with a gradient; if it is a map, it has the first tensor's dtype and memory format. Batch
+statistics may follow. A kernel may add tensors that only its backward pass reads.
 
-A back end's module for the operation has two functions:
+A back end's module for the operation has two functions (only the first, if `supports` refuses gradients):
 
     forward(*tensors, **options) -> list of tensors, as `outputs` describes them
     backward(grad, extras, needs, *tensors, **options) -> one gradient for each tensor; None where `needs` is False
@@ -43,6 +43,11 @@ def _observed(tensors: Tensors) -> bool:
 
 def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def no_grad_needed(backend: str, *tensors: Tensor | None, **options: Any) -> bool:
+    """`supports` for an operation whose kernels have no backward pass."""
+    return not needs_grad(*tensors)
 
 
 def autocast(x: Tensor) -> Tensor:
@@ -113,7 +118,7 @@ class Operation:
         backend = self.backend(first, *others, **options)
         if backend == "reference":
             result, *statistics = self.reference(first, *others, **options)
-            return [in_format_of(result, first), *statistics]
+            return [in_format_of(result, first) if result.dim() == 4 else result, *statistics]
         tensors = [first, *others]
         if torch.compiler.is_compiling():
             return self.forward_op(tensors, backend, **options)
@@ -129,7 +134,7 @@ class Operation:
         with torch.cuda.device_of(first):
             result, *extras = backends.kernels_of(backend, self.name).forward(*tensors, **options)
         layout = memory_format(first)
-        if result.dtype != first.dtype or not result.is_contiguous(memory_format=layout):
+        if result.dim() == 4 and (result.dtype != first.dtype or not result.is_contiguous(memory_format=layout)):
             result = result.to(first.dtype, memory_format=layout, copy=True)
         return [result, *extras]
 

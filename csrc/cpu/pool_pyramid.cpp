@@ -1,0 +1,43 @@
+// A channels-last map joined with three successive 5×5 max-pools of itself. Each pool is a pass along the rows and one
+// along the columns. Threads take images and vectors of channels.
+#include "cpu/parallel.h"
+#include "cpu/simd.h"
+
+namespace sb {
+namespace {
+
+constexpr Index kPools = 3, kRadius = 2;
+
+SB_INLINE Vec larger(Vec a, Vec b) { return a != a ? a : at_least(b, a); }  // a NaN wins, as in torch
+
+SB_INLINE void pool_line(const Vec* from, Vec* to, Index size, Index step) {
+  for (Index i = 0; i < size; ++i) {
+    Vec highest = from[i * step];
+    SB_UNROLL for (Index d = 1; d <= kRadius; ++d)
+      highest = larger(highest, larger(from[std::max<Index>(0, i - d) * step], from[std::min(size - 1, i + d) * step]));
+    to[i * step] = highest;
+  }
+}
+
+void pool_pyramid_forward(const Tensor& input, const Tensor& result) {
+  const auto in = input.image();
+  const auto out = result.required().image({in.n, (kPools + 1) * in.c, in.h, in.w});
+  const Index vectors = ceil_div(in.c, kLanes), pixels = in.h * in.w;
+  parallel_ranges(in.n * vectors, in.pixels() * vectors * 40, [&](Range tasks) {
+    const Scratch<Vec> map(pixels), rows(pixels);
+    for (Index task = tasks.begin; task < tasks.end; ++task) {
+      const Index first = task / vectors * pixels, c = task % vectors * kLanes, lanes = std::min(kLanes, in.c - c);
+      for (Index p = 0; p < pixels; ++p) map[p] = load(in.pixel(first + p) + c, lanes);
+      for (Index level = 0;; ++level) {
+        for (Index p = 0; p < pixels; ++p) store(out.pixel(first + p) + level * in.c + c, map[p], lanes);
+        if (level == kPools) break;
+        for (Index y = 0; y < in.h; ++y) pool_line(map + y * in.w, rows + y * in.w, in.w, 1);
+        for (Index x = 0; x < in.w; ++x) pool_line(rows + x, map + x, in.h, in.w);
+      }
+    }
+  });
+}
+SB_KERNEL(pool_pyramid_forward);
+
+}  // namespace
+}  // namespace sb

@@ -1,0 +1,19 @@
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from steelblocks.cpu import native
+from steelblocks.cpu.tensors import dense, empty_image, pixel_map, restore
+from steelblocks.ops.activation import ACTIVATION_CODES
+from steelblocks.ops.joined_conv import MAX_PARTS, result_shape
+
+
+def forward(*tensors: Any, scales: Sequence[int], activation: str) -> list[Tensor]:
+    *parts, weight, bias = tensors
+    result = empty_image(*result_shape(parts[0], weight, scales[0]))
+    absent = [None] * (MAX_PARTS - len(parts))
+    native.joined_conv_forward(
+        *map(pixel_map, parts), *absent, weight, dense(bias), result, ACTIVATION_CODES[activation]
+    )
+    return [restore(result, parts[0])]
