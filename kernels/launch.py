@@ -26,5 +26,7 @@ def processors(device: torch.device) -> int:
 
 
 def needs_int64(*tensors: torch.Tensor | None) -> bool:
-    """True if an element of one of the tensors may lie 2³¹ or more past its first."""
-    return any(t is not None and t.untyped_storage().nbytes() >= t.element_size() << 31 for t in tensors)
+    """True if an offset into one of the tensors, or into a dense copy of it, may come near 2³¹."""
+    return any(
+        t is not None and max(t.numel(), t.untyped_storage().nbytes() // t.element_size()) >= 1 << 30 for t in tensors
+    )

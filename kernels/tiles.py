@@ -13,6 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from steelblocks.layout import empty_map
+
 from .launch import block_size, cdiv, processors
 
 # The tensor and its strides between images, pixels and channels. The pixel stride is a compile-time constant, because
@@ -27,7 +29,7 @@ class Tiling(NamedTuple):
     extent: tuple[int, int, int]  # pixels in an image, tiles in an image, tiles in all
     tile: tuple[int, int, int]  # channels in all, pixels in a tile, channels in a tile
     channel_blocks: int
-    parts: int  # for a reduction: enough to fill the device
+    parts: int  # for a reduction: as many as the device holds at once
 
     @property
     def grid(self) -> tuple[int]:
@@ -48,38 +50,30 @@ def _tiling(images: int, pixels: int, channels: int, planar: bool, elements: int
     block_pixels = elements // block_channels
     per_image, channel_blocks = cdiv(pixels, block_pixels), cdiv(channels, block_channels)
     tiles = images * per_image
-    parts = cdiv(tiles, cdiv(tiles, cdiv(programs, channel_blocks)))
+    parts = cdiv(tiles, cdiv(tiles, max(programs // channel_blocks, 1)))
     return Tiling((pixels, per_image, tiles), (channels, block_pixels, block_channels), channel_blocks, parts)
 
 
-def tile_maps(maps: Sequence[Tensor | None], elements: int = 2048) -> tuple[Tiling, list[View | None]]:
-    """Tiles of `elements` values that suit the first map, and a view of each map.
+def view_of(x: Tensor) -> View:
+    """A map whose rows do not follow each other evenly is copied, so an output must be dense."""
+    _, _, height, width = x.shape
+    image, channel, row, column = x.stride()
+    if height > 1 and width > 1 and row != width * column:
+        return view_of(empty_map(x, *x.shape).copy_(x))
+    return x, image, _constant(column if width > 1 else row if height > 1 else image), channel
 
-    A map whose rows do not follow each other evenly is copied, so outputs must be dense.
-    """
+
+def tile_maps(maps: Sequence[Tensor | None], elements: int = 2048) -> tuple[Tiling, list[View | None]]:
+    """Tiles of `elements` values that suit the first map, and a view of each map."""
     first = maps[0]
     assert first is not None
     images, channels, height, width = first.shape
     pixels = height * width
-    strided: list[tuple[Tensor, int, int, int] | None] = []
-    one_image = True  # whether the images follow each other as their pixels do
-    for x in maps:
-        if x is None:
-            strided.append(None)
-            continue
-        image, channel, row, column = x.stride()
-        if height > 1 and width > 1 and row != width * column:
-            x = x.clone()
-            if x.stride(2) != width * x.stride(3):
-                x = x.contiguous()
-            image, channel, row, column = x.stride()
-        pixel = column if width > 1 else row if height > 1 else image
-        one_image = one_image and (images == 1 or image == pixels * pixel)
-        strided.append((x, image, pixel, channel))
-    if one_image:
+    views = [None if x is None else view_of(x) for x in maps]
+    if images == 1 or all(v is None or v[1] == pixels * v[2].value for v in views):  # as good as one tall image
         images, pixels = 1, images * pixels
-    tiling = _tiling(images, pixels, channels, first.stride(1) != 1, elements, 4 * processors(first.device))
-    return tiling, [v and (v[0], 0 if one_image else v[1], _constant(v[2]), v[3]) for v in strided]
+        views = [v and (v[0], 0, v[2], v[3]) for v in views]
+    return _tiling(images, pixels, channels, first.stride(1) != 1, elements, 3 * processors(first.device)), views
 
 
 @triton.jit

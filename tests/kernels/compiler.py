@@ -9,6 +9,7 @@ import subprocess
 from dataclasses import dataclass
 
 import triton
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -53,6 +54,9 @@ class Binary:
 
 
 def _describe(kernel, grid):
+    passed = [kind for kind in tree_leaves(list(kernel.src.signature.values())) if kind != "constexpr"]
+    declared = re.search(r"tt\.func public .*", kernel.asm["ttir"])[0]
+    assert len(re.findall(r"%[\w.]+: ", declared)) == len(passed), f"{kernel.name} and its launcher disagree"
     path = next(path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
     usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
