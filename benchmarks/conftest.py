@@ -1,0 +1,58 @@
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from benchmarks.report import OURS, Report
+from steelblocks.bench import machine
+
+os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
+
+SECONDS_PER_TURN = 0.5
+WARM_UP_SECONDS = 0.1
+REPORT = pytest.StashKey[Report]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--results", type=Path, default=Path("build/benchmarks.json"), help="the results file to write")
+
+
+def pytest_configure(config):
+    config.stash[REPORT] = Report(machine.default_device())
+
+
+def pytest_collection_modifyitems(items):
+    """The detectors change the allocator for good, so they go last."""
+    items.sort(key=lambda item: "steady_allocator" in item.fixturenames)
+
+
+@pytest.fixture
+def record(benchmark, request):
+    """Times a step that has been checked, as one contender's turn at a case."""
+
+    def record(case, contender, step, error, saved_bytes=None):
+        if benchmark.disabled:
+            benchmark(step)
+            return
+        start, calls = time.perf_counter(), 0
+        while time.perf_counter() - start < WARM_UP_SECONDS:
+            step()
+            calls += 1
+        rounds = int(SECONDS_PER_TURN * calls / (time.perf_counter() - start))
+        benchmark.group = case.name
+        benchmark.pedantic(step, rounds=max(rounds, 5 if contender == OURS else 2))
+        report = request.config.stash[REPORT]
+        report.add(case, contender, benchmark.stats.stats.data, error, saved_bytes)
+        report.write(request.config.getoption("results"))  # a run that is cut short keeps what it has
+
+    return record
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter, config):
+    yield
+    if lines := config.stash[REPORT].table():
+        terminalreporter.section(f"ratios against targets, also in {config.getoption('results')}")
+        for line in lines:
+            terminalreporter.line(line)

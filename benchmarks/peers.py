@@ -1,0 +1,76 @@
+"""The alternatives to our blocks, each set up to run as fast as it can."""
+
+import importlib
+
+import torch
+
+import steelblocks
+from steelblocks.bench.measure import median_seconds
+from tests.plain.folding import fold_batch_norms
+
+FORMATS = (torch.channels_last, torch.contiguous_format)
+
+
+def plain_block(workload):
+    """tests/plain has one module for each module of steelblocks.nn; for inference, BatchNorm is folded."""
+    name = type(workload.module).__module__.rpartition(".")[2]
+    plain = importlib.import_module(f"tests.plain.{name}").from_block(workload.module).to(workload.device)
+    if workload.case.training:
+        return plain.train()
+    return fold_batch_norms(plain, *(x[:1] for x in workload.inputs))
+
+
+def best_format(workload, module):
+    if isinstance(workload.module, steelblocks.DeformConv2d):
+        return torch.contiguous_format  # torchvision would begin by copying any other
+
+    def seconds(memory_format):
+        step = workload.step(module, memory_format)
+        step()
+        return median_seconds(step, 0.15)
+
+    return min(FORMATS, key=seconds)
+
+
+def plain(workload):
+    module = plain_block(workload)
+    return workload.step(module, best_format(workload, module))
+
+
+def compiled(workload):
+    torch.compiler.reset()  # or blocks of one class would count as recompilations
+    module = plain_block(workload)
+    return workload.step(module, best_format(workload, module), wrap=lambda m: torch.compile(m, dynamic=False))
+
+
+def onnx_step(model, inputs):
+    """A step of a serialised ONNX model, on as many threads as torch has."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its threads may spin during a run, but not afterwards, when they would slow the next contender.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    feed = {given.name: x.contiguous().numpy() for given, x in zip(session.get_inputs(), inputs, strict=True)}
+    return lambda: [torch.from_numpy(session.run(None, feed)[0])]
+
+
+def onnxruntime(workload):
+    """ONNX Runtime's own DeformConv operator."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    conv, (x, offset) = workload.module, workload.inputs
+    window = {"strides": conv.stride, "pads": 2 * conv.padding, "dilations": conv.dilation}
+    graph = helper.make_graph(
+        [helper.make_node("DeformConv", ["x", "weight", "offset"], ["y"], group=conv.groups, **window)],
+        "deform_conv",
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, t.shape) for name, t in (("x", x), ("offset", offset))],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(conv.weight.detach().numpy(), "weight")],
+    )
+    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 19)])
+    return onnx_step(model.SerializeToString(), workload.inputs)
+
+
+PEERS = {peer.__name__: peer for peer in (plain, compiled, onnxruntime)}

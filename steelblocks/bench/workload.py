@@ -1,0 +1,144 @@
+"""A case made concrete: seeded weights and inputs, a step to time, and the reference's answer to check it by."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import steelblocks
+from steelblocks.bench.cases import Case
+
+# Runs once, waits for the device, and gives the result followed by any gradients.
+Step = Callable[[], list[Tensor]]
+
+# The largest relative error of a result, and of a gradient. Gradients jump where a sample crosses a pixel's edge or a
+# maximum changes place, which rounding alone can bring about.
+TOLERANCES = {torch.float32: (1e-4, 1e-2), torch.float16: (2e-2, 2e-1)}
+
+
+class WrongResultError(RuntimeError):
+    """A step's answer is too far from the reference's for its time to mean anything."""
+
+
+def relative_error(actual: Tensor, expected: Tensor, floor: float = 0.0) -> float:
+    """The norm of the difference over that of `expected` or `floor`; infinite for a NaN or another shape."""
+    if actual.shape != expected.shape:
+        return math.inf
+    error = float((actual.detach().float() - expected).norm() / expected.norm().clamp(min=floor))
+    return math.inf if math.isnan(error) else error
+
+
+@torch.no_grad()
+def randomise(module: nn.Module) -> nn.Module:
+    """Gives every layer a visible share of the output, and DLKA offsets of about a pixel."""
+    for parameter in filter(lambda p: p.requires_grad, module.parameters()):
+        parameter.normal_(std=parameter[0].numel() ** -0.5 if parameter.dim() > 1 else 0.5)
+    for norm in module.modules():
+        if isinstance(norm, nn.BatchNorm2d) and norm.running_mean is not None and norm.running_var is not None:
+            norm.weight.uniform_(0.5, 1.5)
+            norm.running_mean.normal_(std=0.1)
+            norm.running_var.uniform_(0.5, 1.5)
+    return module
+
+
+class Workload:
+    """Inference runs in `dtype`. Training runs under autocast to it, except for a bare deformable convolution, where
+    autocast would put torchvision back into fp32."""
+
+    def __init__(self, case: Case, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        self.case, self.device = case, device
+        self.dtype = dtype or (torch.float16 if device.type == "cuda" else torch.float32)
+        torch.manual_seed(0)
+        self.module = randomise(case.build()).to(self.dtype).to(device, torch.float32).train(case.training)
+        shapes = [case.shape]
+        bare = isinstance(self.module, steelblocks.DeformConv2d)
+        if isinstance(self.module, steelblocks.DeformConv2d):
+            shapes.append((case.shape[0], 2 * math.prod(self.module.kernel_size), *case.shape[2:]))
+        self.autocast = case.training and self.dtype != torch.float32 and not bare
+        # Values that `dtype` holds exactly, so that every precision is given the same problem.
+        self.inputs = [self._random(shape).float() for shape in shapes]
+        self._grad: Tensor | None = None
+
+    def _random(self, shape: Sequence[int]) -> Tensor:
+        return torch.randn(shape, device=self.device, dtype=self.dtype)
+
+    def step(
+        self,
+        module: nn.Module,
+        memory_format: torch.memory_format,
+        dtype: torch.dtype | None = None,
+        wrap: Callable[[nn.Module], Any] = lambda module: module,
+    ) -> Step:
+        """A step of a copy of `module`, which `wrap` may deploy or compile."""
+        dtype = dtype or self.dtype
+        autocast = self.autocast and dtype != torch.float32
+        module = copy.deepcopy(module).to(memory_format=memory_format)
+        module.to(torch.float32 if autocast else dtype)
+        inputs = [x.to(dtype, memory_format=memory_format, copy=True) for x in self.inputs]
+        forward = wrap(module)
+        wait = torch.cuda.synchronize if self.device.type == "cuda" else lambda: None
+
+        def infer() -> list[Tensor]:
+            with torch.inference_mode():
+                result = forward(*inputs)
+            wait()
+            return [result]
+
+        if not self.case.training:
+            return infer
+        leaves: list[Any] = [x.requires_grad_() for x in inputs if self.case.input_grad]
+        leaves += [p for p in module.parameters() if p.requires_grad]
+
+        @functools.cache
+        def upstream(shape: torch.Size, result_dtype: torch.dtype) -> Tensor:
+            if self._grad is None:  # small enough for a half-precision sum over a batch's pixels
+                self._grad = self._random(shape) / 64
+            return self._grad.to(result_dtype, memory_format=memory_format)
+
+        def train() -> list[Tensor]:
+            for leaf in leaves:
+                leaf.grad = None
+            with torch.autocast(self.device.type, dtype) if autocast else nullcontext():
+                result = forward(*inputs)
+            result.backward(upstream(result.shape, result.dtype))
+            wait()
+            return [result.detach(), *(leaf.grad for leaf in leaves)]
+
+        return train
+
+    def ours(self) -> Step:
+        """The module as the case uses it, on whichever back end is chosen when the step runs."""
+        if self.case.mode == "deployed":
+            return self.step(self.module, self.case.memory_format, wrap=steelblocks.deploy)
+        return self.step(self.module, self.case.memory_format)
+
+    @functools.cached_property
+    def expected(self) -> list[Tensor]:
+        with steelblocks.use_backend("reference"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return self.step(self.module, torch.channels_last, torch.float32)()
+
+    def check(self, answer: Sequence[Tensor], tolerances: tuple[float, float] | None = None) -> float:
+        """The largest relative error of a result and of any gradients that follow it.
+
+        Raises:
+            WrongResultError: If one is beyond its tolerance.
+        """
+        result_tolerance, gradient_tolerance = tolerances or TOLERANCES[self.dtype]
+        result, *gradients = self.expected
+        errors = [("the result", relative_error(answer[0], result), result_tolerance)]
+        if len(answer) > 1:
+            # A bias in front of a BatchNorm has the gradient 0, plus noise on the scale of the other gradients.
+            floor = max(float(gradient.norm()) for gradient in gradients) / 100
+            errors += [
+                (f"gradient {index}", relative_error(actual, expected, floor), gradient_tolerance)
+                for index, (actual, expected) in enumerate(zip(answer[1:], gradients, strict=True))
+            ]
+        for what, error, tolerance in errors:
+            if error > tolerance:
+                raise WrongResultError(f"{self.case.name}: {what} is off by {error:.1e}, more than {tolerance:.0e}")
+        return max(error for _, error, _ in errors)
