@@ -1,37 +1,51 @@
 """Builds the native modules with CMake and Ninja. They never link libtorch, so the build needs no torch."""
 
 import os
+import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
-import pybind11
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
 
 
+def find_nvcc() -> str | None:
+    if os.environ.get("STEELBLOCKS_NO_CUDA"):
+        return None
+    home = os.environ.get("CUDA_HOME")
+    choices = [os.environ.get("CUDACXX"), home and f"{home}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"]
+    return next(filter(None, map(shutil.which, filter(None, choices))), None)
+
+
 class CMakeBuild(build_ext):
-    """CMakeLists.txt decides which modules this machine can build; they all land in the package's folder."""
+    """Builds the CPU modules, then the CUDA module if nvcc is found. Either may fail without failing the install."""
 
     def run(self) -> None:
-        package = ROOT if self.inplace or self.editable_mode else Path(self.build_lib).resolve()
+        package = (ROOT if self.inplace or self.editable_mode else Path(self.build_lib).resolve()) / "steelblocks"
+        for stale in package.glob("_*.so"):  # or a failed build would leave kernels of other sources
+            stale.unlink()
+        self.build_part("cpu", package)
+        if nvcc := find_nvcc():
+            self.build_part("cuda", package, f"-DCMAKE_CUDA_COMPILER={nvcc}")
+
+    def build_part(self, part: str, package: Path, *options: str) -> None:
+        folder = str(Path(self.build_temp, part))
         configure = [
-            *("cmake", "-S", str(ROOT), "-B", self.build_temp, "-G", "Ninja", "--fresh"),
-            f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={package / 'steelblocks'}",
+            *("cmake", "-S", str(ROOT), "-B", folder, "-G", "Ninja", "--fresh", *options),
+            f"-DSTEELBLOCKS_PART={part}",
+            f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={package}",
             f"-DPython_EXECUTABLE={sys.executable}",
-            f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
-            f"-DSTEELBLOCKS_SUFFIX={sysconfig.get_config_var('EXT_SUFFIX')}",
         ]
         try:
             subprocess.run(configure, check=True)
-            subprocess.run(["cmake", "--build", self.build_temp, "--parallel", str(os.cpu_count())], check=True)
+            subprocess.run(["cmake", "--build", folder], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             if os.environ.get("STEELBLOCKS_REQUIRE_NATIVE"):
                 raise
-            print(f"steelblocks: native kernels not built ({error}); the reference and Triton serve", file=sys.stderr)
+            print(f"steelblocks: installing without the {part} back end: {error}", file=sys.stderr)
 
     def get_outputs(self) -> list[str]:
         return [str(path) for path in Path(self.build_lib, "steelblocks").glob("_*.so")]
@@ -41,9 +55,9 @@ class CMakeBuild(build_ext):
 
 
 setup(
-    packages=[*find_packages(include=["steelblocks", "steelblocks.*"]), "steelblocks.kernels"],
+    packages=sorted({*find_packages(include=["steelblocks", "steelblocks.*"]), "steelblocks.kernels"}),
     package_dir={"steelblocks": "steelblocks", "steelblocks.kernels": "kernels"},
-    package_data={"": ["py.typed", "*.yaml"]},
+    package_data={"": ["py.typed", "*.yaml", "*.safetensors", "*.md"]},
     ext_modules=[Extension("steelblocks._cpu_baseline", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
 )

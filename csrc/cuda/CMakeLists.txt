@@ -1,0 +1,38 @@
+# TORCH_CUDA_ARCH_LIST holds compute capabilities such as "8.6;9.0+PTX", or their names. The newest is always
+# embedded as PTX too, so that later GPUs can run it.
+set(requested "$ENV{TORCH_CUDA_ARCH_LIST}")
+if(NOT requested)
+  set(requested "7.5 8.0 9.0")
+endif()
+string(REGEX REPLACE "\\+PTX|\\." "" requested "${requested}")
+string(REGEX MATCHALL "[^ ;]+" requested "${requested}")
+set(named_Volta 70)
+set(named_Turing 75)
+set(named_Ampere 80 86)
+set(named_Ada 89)
+set(named_Hopper 90)
+set(named_Blackwell 100 120)
+set(architectures "")
+foreach(entry ${requested})
+  if(entry MATCHES "^([0-9]+)[af]?$")  # the kernels use nothing that is specific to one chip
+    list(APPEND architectures ${CMAKE_MATCH_1})
+  elseif(DEFINED named_${entry})
+    list(APPEND architectures ${named_${entry}})
+  else()
+    message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST holds '${entry}'; expected compute capabilities such as 8.0;9.0")
+  endif()
+endforeach()
+list(REMOVE_DUPLICATES architectures)
+list(SORT architectures COMPARE NATURAL)
+list(POP_BACK architectures newest)
+list(TRANSFORM architectures APPEND -real)
+set(CMAKE_CUDA_ARCHITECTURES ${architectures} ${newest})
+
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # so that the module works with any CUDA build of torch
+enable_language(CUDA)
+
+file(GLOB cuda_sources CONFIGURE_DEPENDS *.cu)
+add_kernel_module(_cuda ${cuda_sources})
+target_compile_definitions(_cuda PRIVATE SB_DEVICE_TEST="is_cuda")
