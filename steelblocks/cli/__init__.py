@@ -7,6 +7,7 @@ is raised as ValueError or OSError, and is printed as one line. A module whose n
 
 import argparse
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -41,6 +42,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class or a file may have a name that the terminal cannot spell
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
     try:
         return args.run(args) or 0

@@ -25,7 +25,7 @@ from steelblocks.harness.processes import Processes
 from steelblocks.harness.recipe import Recipe
 from steelblocks.harness.run_folder import RunFolder, describe_environment
 from steelblocks.harness.transfer import transfer
-from steelblocks.models import create_model
+from steelblocks.models import Detector, create_model
 
 _RECIPE_KEYS = [setting.name for setting in fields(Recipe)]
 
@@ -155,10 +155,9 @@ class _Run:
             began, epoch = time.perf_counter(), len(self.history)
             losses = self._train_epoch(epoch, learner, batches, stream)
             if processes.rank == 0:
-                found = detect_all(Finder(learner.average, recipe.image_size, processes.device), self.validation)
-                scores = measure(self.validation.samples, found, self.dataset.classes).summary
+                scores = self._validate(learner.average)
                 rate = schedule(recipe, (epoch + 1) * batches.per_epoch - 1, batches.per_epoch)[0]
-                row = {"epoch": epoch + 1, **losses, **{key: scores[key] for key in SCORES}, "learning_rate": rate}
+                row = {"epoch": epoch + 1, **losses, **scores, "learning_rate": rate}
                 self.history.append(row | {"seconds": time.perf_counter() - began})
                 self._save(learner)
             self.history = processes.from_first(self.history)
@@ -185,6 +184,15 @@ class _Run:
         if not learner.is_finite():
             raise FloatingPointError(f"epoch {epoch + 1}: the weights or statistics are no longer finite; {advice}")
         return {f"{term}_loss": mean for term, mean in zip(TERMS, losses.mean(0).tolist(), strict=True)}
+
+    def _validate(self, model: Detector) -> dict[str, float]:
+        try:
+            found = detect_all(Finder(model, self.recipe.image_size, self.processes.device), self.validation)
+        except FloatingPointError:  # early in a run, BatchNorm's running statistics lag behind the weights
+            console.say("warning: the model's output overflows in validation, so this epoch scores 0")
+            return dict.fromkeys(SCORES, 0.0)
+        summary = measure(self.validation.samples, found, self.dataset.classes).summary
+        return {key: summary[key] for key in SCORES}
 
     def _save(self, learner: Learner) -> None:
         """The best first: a kill between the two repeats the epoch, and loses nothing."""

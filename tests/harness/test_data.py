@@ -254,6 +254,20 @@ def test_gc10_has_ten_classes_and_its_namesakes_do_not_share_a_label(tmp_path):
     assert [p.where for p in dataset.problems if p.kind == "unlabelled image"] == [tmp_path / "1" / "img_5.png"]
 
 
+def test_an_accent_as_macos_writes_it_makes_no_second_class(tmp_path):
+    boxes = [("d\u00e9faut", 1, 1, 9, 9), ("de\u0301faut", 2, 2, 9, 9)]
+    put(write_set(tmp_path) / "xml" / "0.xml", voc_text(boxes))
+    assert read_dataset(tmp_path).classes == ["d\u00e9faut", "pit", "scratch"]
+
+
+def test_coco_files_for_the_splits_beside_one_for_the_whole(tmp_path):
+    whole = coco_content({f"{seed}.png": picture(seed)[1] for seed in range(8)})
+    put(write_set(tmp_path, "COCO") / "annotations" / "all.json", json.dumps(whole))
+    for path in tmp_path.glob("images/*/*.png"):
+        path.rename(tmp_path / path.name)
+    assert contents(tmp_path)[0] == expected()
+
+
 def test_other_sets_keep_a_class_named_d(tmp_path):
     put(write_set(tmp_path) / "xml" / "0.xml", voc_text([("d", 1, 1, 9, 9), ("Pit", 1, 1, 9, 9)]))
     dataset = read_dataset(tmp_path)

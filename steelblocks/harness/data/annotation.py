@@ -1,6 +1,7 @@
 """What a label file says about one image, before it is held against that image."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,6 +51,12 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     except UnicodeDecodeError as error:
         raise ValueError("it is not UTF-8 text; save it as UTF-8") from error
     return [(index, line.strip()) for index, line in enumerate(lines, 1) if line.strip()]
+
+
+def class_name(value: Any, what: str) -> str:
+    if not isinstance(value, str | int) or not str(value).strip():
+        raise ValueError(f"{what} has no name")
+    return unicodedata.normalize("NFC", str(value).strip())
 
 
 def number(value: Any, what: str) -> float:

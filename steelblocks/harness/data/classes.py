@@ -29,7 +29,9 @@ def settle_classes(
     """The declared classes, then the others in natural order. Corrects GC10-DET's mistakes in the annotations."""
     used = {box.name for annotation in annotations for box in annotation.boxes}
     names = [*declared, *sorted(used, key=_natural)]
-    if set(names) != {"d"} and all(name == "d" or _GC10.fullmatch(_letters(name)) for name in names):
+    if set(names) - {"d", "inclusion", "crease"} and all(
+        name == "d" or _GC10.fullmatch(_letters(name)) for name in names
+    ):
         for wrong, right in _GC10_CORRECTIONS.items():
             if wrong in names:
                 action = f"is read as {right!r}" if right else "is not a class, and its boxes are left out"

@@ -4,7 +4,7 @@ import json
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from steelblocks.harness.data.annotation import Annotation, Box, number, read_bytes
+from steelblocks.harness.data.annotation import Annotation, Box, class_name, number, read_bytes
 from steelblocks.harness.data.dataset import Problem
 from steelblocks.harness.data.splits import split_words
 
@@ -34,7 +34,8 @@ def _by_id(entries: list[dict[str, Any]], what: str) -> dict[str, dict[str, Any]
 
 def _convert(path: Path, content: dict[str, Any], problems: list[Problem]) -> tuple[list[str], list[Annotation]]:
     categories = _by_id(content["categories"], "categories")
-    names = {key: str(categories[key]["name"]).strip() for key in sorted(categories, key=lambda key: (len(key), key))}
+    order = sorted(categories, key=lambda key: (len(key), key))
+    names = {key: class_name(categories[key].get("name"), f"category {key}") for key in order}
     annotations = {}
     for key, image in _by_id(content["images"], "images").items():
         file = PureWindowsPath(image["file_name"])

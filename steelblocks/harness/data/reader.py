@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from steelblocks.harness.data import splits, yolo
-from steelblocks.harness.data.annotation import Annotation, read_lines
+from steelblocks.harness.data.annotation import Annotation, class_name, read_lines
 from steelblocks.harness.data.classes import settle_classes
 from steelblocks.harness.data.coco import read_coco
 from steelblocks.harness.data.dataset import Dataset, Problem
@@ -145,12 +145,12 @@ def _read_text_labels(files: list[Path], description: yolo.Description | None, i
         labels.classes, labels.splits = description.classes, description.splits
     for path in [] if description else name_files:
         try:
-            lines = read_lines(path)
+            names = [class_name(name, f"line {line}") for line, name in read_lines(path)]
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from error
-        if labels.classes and labels.classes != [name for _, name in lines]:
+        if labels.classes and labels.classes != names:
             raise ValueError(f"{name_files[0]} and {path} name different classes")
-        labels.classes = [name for _, name in lines]
+        labels.classes = names
     for path in _with_suffix(files, ".txt"):
         annotation = yolo.read_yolo(path, labels.classes or None)
         # Lists, notes and class names are text files too.
@@ -187,7 +187,9 @@ def _pair(
         if path not in claims:
             problems.append(Problem(path, "unlabelled image", "it has no label, and is left out"))
             continue
-        (closeness, chosen), *others = sorted(claims[path], key=lambda claim: -claim[0])
+        # Of `all.json` and `train.json`, the second says more.
+        ranked = sorted(claims[path], key=lambda claim: (-claim[0], not splits.split_words(claim[1].path.stem)))
+        (closeness, chosen), *others = ranked
         pairs[path] = chosen
         for other_closeness, other in others:
             if other_closeness == closeness and [box[1:] for box in other.boxes] != [box[1:] for box in chosen.boxes]:

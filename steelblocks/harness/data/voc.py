@@ -4,7 +4,7 @@ import codecs
 from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
-from steelblocks.harness.data.annotation import Annotation, Box, number, read_bytes
+from steelblocks.harness.data.annotation import Annotation, Box, class_name, number, read_bytes
 
 
 def read_voc(path: Path) -> Annotation | None:
@@ -22,8 +22,7 @@ def read_voc(path: Path) -> Annotation | None:
         width, height = (number(root.findtext(f"size/{side}") or 0, side) for side in ("width", "height"))
         annotation.size = width, height
         for index, item in enumerate(root.iter("object"), 1):
-            if not (name := item.findtext("name", "").strip()):
-                raise ValueError(f"object {index} has no name")
+            name = class_name(item.findtext("name"), f"object {index}")
             if len(item.findall("bndbox")) != 1:
                 raise ValueError(f"object {index} must have one bndbox")
             tags = ("xmin", "ymin", "xmax", "ymax")

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from steelblocks.harness.data.annotation import Annotation, Box, number, read_bytes, read_lines
+from steelblocks.harness.data.annotation import Annotation, Box, class_name, number, read_bytes, read_lines
 from steelblocks.harness.data.dataset import Problem
 from steelblocks.harness.data.splits import SPLIT_NAMES
 
@@ -51,11 +51,11 @@ def _classes(content: dict[str, Any]) -> list[str]:
         if names.keys() != {str(index) for index in range(len(names))}:
             raise ValueError(f"names must be numbered from 0 to {len(names) - 1}")
         names = [names[str(index)] for index in range(len(names))]
-    if not isinstance(names, list) or not all(isinstance(name, str) and name.strip() for name in names):
+    if not isinstance(names, list):
         raise ValueError("names must list the classes")
     if number(content.get("nc", len(names)), "nc") != len(names):
         raise ValueError(f"nc is {content['nc']}, but there are {len(names)} names")
-    return [name.strip() for name in names]
+    return [class_name(name, f"class {index}") for index, name in enumerate(names)]
 
 
 def _locate(home: Path, base: str, entry: str) -> Path | None:
