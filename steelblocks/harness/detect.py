@@ -1,15 +1,14 @@
 """From fitted images to boxes in the original images' pixels."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 import torch
-from torch import nn
 
 from steelblocks.harness.images import pad, stack, to_input
+from steelblocks.inference.deploy import deploy
 from steelblocks.models import Detector
 
 NMS_IOU = 0.7
@@ -55,11 +54,11 @@ def suppress(output: np.ndarray, threshold: float, every_class: bool) -> Detecti
 
 
 class Finder:
-    """A copy of a detector, made ready for inference on a device."""
+    """Moves a detector to a device, and runs a deployed copy of it."""
 
     def __init__(self, model: Detector, image_size: int, device: torch.device) -> None:
         self.image_size, self.channels, self.device = image_size, model.in_channels, device
-        self.model: nn.Module = copy.deepcopy(model).to(device).eval()
+        self.model = deploy(model.to(device))
         # On a CPU, maps that outgrow the cache cost more than a larger batch saves.
         self.batch_size = max(1, (32 if device.type == "cuda" else 1) * 640**2 // image_size**2)
 
