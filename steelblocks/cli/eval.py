@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from steelblocks.cli import _options
+from steelblocks.cli._memory import keep_freed_memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +28,7 @@ def run(args: argparse.Namespace) -> None:
     if args.plots:
         dataset.refuse_output(args.plots)
     console.warn_of(dataset.problems)
+    keep_freed_memory()
     summary = evaluate(checkpoint, dataset, args.split, device, args.plots)
     if args.json:
         print(json.dumps(summary))

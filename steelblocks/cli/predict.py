@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from steelblocks.cli import _options
+from steelblocks.cli._memory import keep_freed_memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
         from steelblocks.harness.draw import plan_pictures, save_picture  # matplotlib is slow to import
 
         pictures = plan_pictures(paths, args.save)
+    keep_freed_memory()
     status = 0
     with progress_bar(len(paths) > 1 and not sys.stdout.isatty()) as bar:
         for result in bar.track(predict(checkpoint, paths, args.conf, device), len(paths), description="predicting"):

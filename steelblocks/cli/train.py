@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from steelblocks.cli import _options
+from steelblocks.cli._memory import keep_freed_memory
 from steelblocks.harness.recipe import Recipe
 from steelblocks.models import Switches, list_models
 
@@ -56,6 +57,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"workers must be at least 0, got {args.workers}")
     names = ["name", "in_channels", "weights", *(setting.name for setting in (*fields(Recipe), *fields(Switches)))]
     settings = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    keep_freed_memory()
     with join_processes(choose_device(args.device)) as processes:
         results = train(args.data, args.out, settings, processes, args.resume, args.workers, not args.no_cuda_graphs)
     if results:

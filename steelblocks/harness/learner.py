@@ -53,6 +53,21 @@ def _floats(model: nn.Module) -> list[Tensor]:
     return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
 
 
+@torch.no_grad()
+def start_statistics(model: Detector, batch: Batch, device: torch.device) -> None:
+    """Sets BatchNorm's running statistics to one batch's.
+
+    They start at variance 1, a thousand times what steel gives some layers, and would need hundreds of batches to
+    forget it. Until then, validation scores and checkpoints would be wrong, however well the model had learnt.
+    """
+    momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, nn.BatchNorm2d)}
+    for norm in momenta:
+        norm.momentum = 1.0
+    model.to(device).train()(to_input(batch.pixels, model.in_channels, device))
+    for norm, momentum in momenta.items():
+        norm.momentum = momentum
+
+
 class Learner:
     """Trains `model` in place. `average` is the model to validate and to keep."""
 

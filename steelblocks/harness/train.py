@@ -17,7 +17,7 @@ from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_ch
 from steelblocks.harness.data import Dataset, read_dataset
 from steelblocks.harness.detect import Finder
 from steelblocks.harness.files import write_json
-from steelblocks.harness.learner import Learner, schedule
+from steelblocks.harness.learner import Learner, schedule, start_statistics
 from steelblocks.harness.loss import TERMS
 from steelblocks.harness.metrics import SCORES, confusion_matrix, detect_all, measure
 from steelblocks.harness.plots import plot_history, plot_scores
@@ -86,7 +86,7 @@ def train(
             write_json(folder.record, record)
             folder.write_split(dataset)
         if not run.is_over():
-            run.train(workers, cuda_graphs)
+            run.train(not (continuing or source), workers, cuda_graphs)
         return run.report() if leading else None
 
 
@@ -135,11 +135,13 @@ class _Run:
         done = len(self.history)
         return done > 0 and (done == self.recipe.epochs or 0 < self.recipe.patience <= done - self.best_epoch())
 
-    def train(self, workers: int | None, cuda_graphs: bool) -> None:
+    def train(self, from_scratch: bool, workers: int | None, cuda_graphs: bool) -> None:
         recipe, processes, on_gpu = self.recipe, self.processes, self.processes.device.type == "cuda"
         images = FittedImages(self.dataset.splits["train"], *self.fitting)
         batches = TrainingBatches(images, recipe, processes.rank, processes.count)
         torch.backends.cudnn.benchmark = True
+        if from_scratch:
+            start_statistics(self.start.model, batches[0], processes.device)
         learner = Learner(self.start.model, recipe, batches.per_epoch, processes, cuda_graphs)
         if self.history:
             learner.restore(self.start.training["learner"], self.start.training_tensors)

@@ -16,8 +16,10 @@ from scipy import stats
 import steelblocks
 from steelblocks.cli import main
 from steelblocks.harness import train as training
+from steelblocks.harness.batches import Batch
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from steelblocks.harness.learner import Learner
+from steelblocks.harness.images import stack
+from steelblocks.harness.learner import Learner, start_statistics
 from tests.harness.sets import picture, put, voc_text, write_set
 
 # Three batches an epoch and four to a step, so an epoch can end with gradients in hand.
@@ -66,15 +68,8 @@ def lively(tmp_path_factory):
     """An untrained checkpoint whose output depends on its input, as BatchNorm has seen some pictures."""
     torch.manual_seed(0)
     model = steelblocks.create_model("yolo11n", 2)
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1.0
-    with torch.no_grad():
-        model(
-            torch.tensor(np.stack([picture(seed)[0][:, :64] for seed in range(16)]) / 255)
-            .float()[:, None]
-            .repeat(1, 3, 1, 1)
-        )
+    pixels = stack([picture(seed)[0][:, :64] for seed in range(16)])
+    start_statistics(model, Batch(pixels, None, 16), torch.device("cpu"))
     write_checkpoint(path := tmp_path_factory.mktemp("lively") / "a", Checkpoint(model, [ODD_NAME, "scratch"], 64))
     return path
 

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import steelblocks
 from steelblocks.harness.batches import Batch
 from steelblocks.harness.images import to_input
-from steelblocks.harness.learner import Learner, schedule
+from steelblocks.harness.learner import Learner, schedule, start_statistics
 from steelblocks.harness.loss import detection_loss
 from steelblocks.harness.processes import Processes
 from steelblocks.harness.recipe import Recipe
@@ -78,6 +78,14 @@ def test_steps_equal_a_plain_loop(optimizer):
                     average[name] = decay * average[name] + (1 - decay) * value
     torch.testing.assert_close(learner.model.state_dict(), model.state_dict(), rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(learner.average.state_dict(), average, rtol=1e-4, atol=1e-5)
+
+
+def test_started_statistics_make_evaluation_agree_with_training():
+    model, given, cpu = Tiny(), batch(16, 128), torch.device("cpu")
+    start_statistics(model, given, cpu)
+    images = to_input(given.pixels, 3, cpu)
+    torch.testing.assert_close(model.eval()(images), model.train()(images), rtol=0.01, atol=1e-4)
+    assert model.levels[0][2].momentum == 0.1
 
 
 def test_a_step_reads_no_value():
