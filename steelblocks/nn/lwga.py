@@ -95,8 +95,8 @@ class StripGate(nn.Module):
         norm = self.norm
         if not is_fusable(norm) or strip_gate.operation.backend(x) == "reference":
             return strip_gate.gate_with(norm, x, self.weight)
-        result, statistics, coarse = strip_gate.operation(x, self.weight, *norm_tensors(norm), eps=norm.eps)
-        track(norm, statistics, coarse.numel() // statistics.numel())
+        result, statistics, *coarse = strip_gate.operation(x, self.weight, *norm_tensors(norm), eps=norm.eps)
+        track(norm, statistics[0], coarse[0].numel() // x.shape[1])
         return result
 
 

@@ -22,9 +22,14 @@ def reference(qkv: Tensor) -> list[Tensor]:
     return [(values @ weights.transpose(2, 3)).reshape(n, channels // 3, height, width).to(qkv.dtype)]
 
 
+def saved_shape(qkv: Tensor) -> tuple[int, int, int, int]:
+    n, channels, height, width = qkv.shape
+    return n, channels // (3 * HEAD_WIDTH), HEAD_WIDTH + 1, height * width
+
+
 def _outputs(qkv: Tensor) -> list[Tensor]:
     n, channels, height, width = qkv.shape
-    saved = qkv.new_empty(n, channels // (3 * HEAD_WIDTH), HEAD_WIDTH + 1, height * width, dtype=torch.float32)
+    saved = qkv.new_empty(saved_shape(qkv), dtype=torch.float32)
     return [empty_map(qkv, n, channels // 3, height, width), saved]
 
 

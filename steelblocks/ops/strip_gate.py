@@ -1,8 +1,8 @@
 """x ⊙ up(σ(BatchNorm(strips(blur(maxpool(x)))))): a gate from four strip filters at a third of the resolution.
 
 The tensors are x, the C×4×33 strips, and the norm's weight, bias, mean and variance (the last two None for the
-batch's). The 2×C statistics that the norm used follow the result. The kernels add the coarse map before and after the
-strips, in channels-last fp32.
+batch's). The 1×2×C statistics that the norm used follow the result. For backward the kernels add three coarse maps in
+channels-last fp32: the blurred one, the filtered one and the gate.
 """
 
 from collections.abc import Callable
@@ -65,16 +65,22 @@ def reference(
 
     def norm(filtered: Tensor) -> Tensor:
         result, used = batch_norm(filtered, weight, bias, mean, variance, eps)
-        statistics.append(used)
+        statistics.append(used[None])
         return result
 
     return [gate_with(norm, x, strips).to(x.dtype), *statistics]
 
 
-def _outputs(x: Tensor, *_: Tensor | None, eps: float) -> list[Tensor]:
+def empty_coarse(x: Tensor) -> Tensor:
     n, channels, height, width = x.shape
-    coarse = x.new_empty(2, n, coarse_size(height), coarse_size(width), channels, dtype=torch.float32)
-    return [empty_map(x, *x.shape), x.new_empty(2, channels, dtype=torch.float32), coarse]
+    rows, columns = coarse_size(height), coarse_size(width)
+    strides = rows * columns * channels, 1, columns * channels, channels
+    return x.new_empty_strided((n, channels, rows, columns), strides, dtype=torch.float32)
+
+
+def _outputs(x: Tensor, *_: Tensor | None, eps: float) -> list[Tensor]:
+    statistics = x.new_empty(1, 2, x.shape[1], dtype=torch.float32)
+    return [empty_map(x, *x.shape), statistics, empty_coarse(x), empty_coarse(x), empty_coarse(x)]
 
 
 def _flops(x: Tensor, strips: Tensor, *_: Tensor | None, eps: float) -> int:

@@ -1,0 +1,167 @@
+// Blends two channels-last maps by gates from a 7×7 convolution of their channel mean and maximum.
+//
+// The convolution works on pairs of zero-padded planes, with vectors along the flattened rows. Threads take images.
+#include <cmath>
+
+#include "cpu/activation.h"
+#include "cpu/partial_sums.h"
+
+namespace sb {
+namespace {
+
+constexpr Index kSide = 7, kReach = 3, kTaps = kSide * kSide;
+
+template <int Distance = kLanes / 2>
+SB_INLINE float largest_lane(Vec value) {
+  if constexpr (Distance == 0) return value[0];
+  else return largest_lane<Distance / 2>(at_least(value, shuffle<pick_partner<Distance>>(value, value)));
+}
+
+struct Planes {
+  Index width, span, size;  // of a padded row; from the first pixel to past the last; of a plane
+  Scratch<> memory;
+
+  explicit Planes(Shape map)
+      : width(map.w + kReach), span(padded(map.h * width)), size(span + 2 * kReach * (width + 1)), memory(2 * size, 0.0f) {}
+  // Pixel (y, x) is at y·width + x. One run of zeros lies both right of a row and left of the next.
+  float* operator[](Index plane) const { return memory + plane * size + kReach * (width + 1); }
+  Index offset(Index tap) const { return (tap / kSide - kReach) * width + tap % kSide - kReach; }
+};
+
+// Calls store_pair(at, first, second) with vectors of the convolution's two outputs. `weights` are output, input, tap.
+template <class Store>
+SB_INLINE void convolve(const Planes& in, const float* weights, Store store_pair) {
+  for (Index at = 0; at < in.span; at += kLanes) {
+    Vec sums[2][2] = {};
+    for (Index row = 0; row < kTaps; row += kSide)
+      SB_UNROLL for (Index column = 0; column < kSide; ++column)
+        SB_UNROLL for (int i = 0; i < 2; ++i) {
+          const Vec value = load(in[i] + at + in.offset(row) + column);
+          SB_UNROLL for (int o = 0; o < 2; ++o) sums[o][i] += value * weights[(2 * o + i) * kTaps + row + column];
+        }
+    store_pair(at, sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]);
+  }
+}
+
+struct Blend {
+  Image<float> near, far;
+  Index area, threads;
+  float* saved;  // for each image, planes of the mean, the maximum and the two gates
+
+  Blend(const Tensor& near_map, const Tensor& far_map, const Tensor& kept)
+      : near(near_map.image()),
+        far(far_map.required().image(near)),
+        area(near.h * near.w),
+        threads(std::min(near.n, threads_for(near.pixels() * 50))),
+        saved(kept.required().dense(4 * near.pixels())) {
+    require(near.c > 0 && near.pixels() > 0, "the map is empty");
+  }
+
+  // Calls body(pixel, saved, at) with a pixel's number, its first saved value, and its place in a padded plane.
+  template <class Body>
+  SB_INLINE void for_pixels(Index image, Body body) const {
+    for (Index y = 0, i = 0; y < near.h; ++y)
+      for (Index x = 0; x < near.w; ++x, ++i) body(image * area + i, saved + 4 * image * area + i, y * (near.w + kReach) + x);
+  }
+};
+
+void blend_forward(const Tensor& near_map, const Tensor& far_map, const Tensor& weight, const Tensor& bias,
+                   const Tensor& saved_planes, const Tensor& result) {
+  const Blend blend(near_map, far_map, saved_planes);
+  const Image<float> near = blend.near, far = blend.far, out = result.required().image(near);
+  const float *const weights = weight.required().dense(4 * kTaps), *const biases = bias.required().dense(2);
+  const Index area = blend.area;
+  const float per_channel = 0.5f / near.c;
+  parallel_parts(blend.threads, [=](Index thread) {
+    const Planes summary(near), gates(near);
+    for (Index image = share(near.n, blend.threads, thread).begin; image < share(near.n, blend.threads, thread).end; ++image) {
+      blend.for_pixels(image, [&](Index pixel, float* saved, Index at) SB_LAMBDA {
+        Vec sum{}, largest = splat(-INFINITY);
+        for_vectors(near.c, [&](Index c, Index lanes) SB_LAMBDA {
+          const Vec a = load(near.pixel(pixel) + c, lanes), b = load(far.pixel(pixel) + c, lanes);
+          sum += a + b, largest = lane_numbers() < int32_t(lanes) ? at_least(largest, at_least(a, b)) : largest;
+        });
+        summary[0][at] = saved[0] = sum_lanes(sum) * per_channel, summary[1][at] = saved[area] = largest_lane(largest);
+      });
+      convolve(summary, weights, [&](Index at, Vec first, Vec second) SB_LAMBDA {
+        store(gates[0] + at, sigmoid(first + biases[0])), store(gates[1] + at, sigmoid(second + biases[1]));
+      });
+      blend.for_pixels(image, [&](Index pixel, float* saved, Index at) SB_LAMBDA {
+        const float first = saved[2 * area] = gates[0][at], second = saved[3 * area] = gates[1][at];
+        for_vectors(near.c, [&](Index c, Index lanes) SB_LAMBDA {
+          store(out.pixel(pixel) + c, first * load(near.pixel(pixel) + c, lanes) + second * load(far.pixel(pixel) + c, lanes), lanes);
+        });
+      });
+    }
+  });
+}
+SB_KERNEL(blend_forward);
+
+// `parameter_grads` receives the weight's gradient and then the bias's.
+void blend_backward(const Tensor& near_map, const Tensor& far_map, const Tensor& weight, const Tensor& saved_planes,
+                    const Tensor& grad_result, const Tensor& grad_near, const Tensor& grad_far, const Tensor& parameter_grads) {
+  const Blend blend(near_map, far_map, saved_planes);
+  const Image<float> near = blend.near, maps[] = {near, blend.far}, grad = grad_result.required().image(near);
+  const Image<float> grads[] = {grad_near.required().image(near), grad_far.required().image(near)};
+  const float* const weights = weight.required().dense(4 * kTaps);
+  float transposed[4 * kTaps];
+  for (Index pair = 0; pair < 4; ++pair)
+    std::reverse_copy(weights + pair * kTaps, weights + (pair + 1) * kTaps, transposed + (pair % 2 * 2 + pair / 2) * kTaps);
+  const PartialSums totals(parameter_grads.required().dense(4 * kTaps + 2), 4 * kTaps + 2, blend.threads);
+  const Index area = blend.area;
+  const float per_channel = 0.5f / near.c;
+  parallel_parts(blend.threads, [&](Index thread) {
+    const Planes summary(near), logit_grads(near), summary_grads(near);
+    float* const total = totals.of(thread);
+    for (Index image = share(near.n, blend.threads, thread).begin; image < share(near.n, blend.threads, thread).end; ++image) {
+      blend.for_pixels(image, [&](Index pixel, const float* saved, Index at) SB_LAMBDA {
+        SB_UNROLL for (int m = 0; m < 2; ++m) {
+          Vec sum{};
+          for_vectors(near.c, [&](Index c, Index lanes) SB_LAMBDA {
+            sum += load(grad.pixel(pixel) + c, lanes) * load(maps[m].pixel(pixel) + c, lanes);
+          });
+          const float gate = saved[(2 + m) * area];
+          summary[m][at] = saved[m * area], logit_grads[m][at] = sum_lanes(sum) * gate * (1 - gate);
+        }
+      });
+      for (Index row = 0; row < 4 * kTaps; row += kSide) {
+        const Index output = row / (2 * kTaps);
+        const float* const from = summary[row / kTaps % 2] + summary.offset(row % kTaps);
+        Vec sums[kSide] = {}, plain{};
+        for (Index at = 0; at < summary.span; at += kLanes) {
+          const Vec factor = load(logit_grads[output] + at);
+          plain += factor;
+          SB_UNROLL for (Index column = 0; column < kSide; ++column) sums[column] += factor * load(from + at + column);
+        }
+        SB_UNROLL for (Index column = 0; column < kSide; ++column) total[row + column] += sum_lanes(sums[column]);
+        if (row % (2 * kTaps) == 0) total[4 * kTaps + output] += sum_lanes(plain);
+      }
+      convolve(logit_grads, transposed, [&](Index at, Vec mean, Vec maximum) SB_LAMBDA {
+        store(summary_grads[0] + at, mean * per_channel), store(summary_grads[1] + at, maximum);
+      });
+      blend.for_pixels(image, [&](Index pixel, const float* saved, Index at) SB_LAMBDA {
+        // Counting down from the first channel, so that the largest number marks the first maximum.
+        const auto rank = [&](int m, Index c) SB_LAMBDA {
+          return float((2 - m) * near.c - c) - __builtin_convertvector(lane_numbers(), Vec);
+        };
+        Vec holders{};
+        SB_UNROLL for (int m = 0; m < 2; ++m)
+          for_vectors(near.c, [&](Index c, Index lanes) SB_LAMBDA {
+            const Vec ranks = lane_numbers() < int32_t(lanes) ? rank(m, c) : Vec{};
+            holders = load(maps[m].pixel(pixel) + c, lanes) == saved[area] ? at_least(holders, ranks) : holders;
+          });
+        const float first = largest_lane(holders);
+        SB_UNROLL for (int m = 0; m < 2; ++m)
+          for_vectors(near.c, [&](Index c, Index lanes) SB_LAMBDA {
+            const Vec passed = load(grad.pixel(pixel) + c, lanes) * saved[(2 + m) * area] + summary_grads[0][at];
+            store(grads[m].pixel(pixel) + c, rank(m, c) == first ? passed + summary_grads[1][at] : passed, lanes);
+          });
+      });
+    }
+  });
+  totals.add_up();
+}
+SB_KERNEL(blend_backward);
+
+}  // namespace
+}  // namespace sb

@@ -1,0 +1,301 @@
+// reduce(GELU(BatchNorm(expand(x)))) on each pixel of channels-last maps. Threads take runs of pixels, tile by tile.
+//
+// With given statistics, forward is one pass whose hidden values never leave the cache. The batch's statistics take a
+// pass before it. Backward is a pass for the norm's sums and the second weight's gradient, then a pass for the rest.
+// Between two passes the hidden map stays in scratch memory if it fits, and is computed again if it does not.
+#include <cmath>
+
+#include "cpu/matmul.h"
+#include "cpu/partial_sums.h"
+#include "cpu/pixel_blocks.h"
+#include "cpu/statistics.h"
+
+#define SB_MLP_PARAMETERS                                                                                          \
+  const Tensor &part0, const Tensor &part1, const Tensor &part2, const Tensor &part3, const Tensor &expand_weight, \
+      const Tensor &reduce_weight
+#define SB_MLP Mlp({&part0, &part1, &part2, &part3}, expand_weight, reduce_weight)
+
+namespace sb {
+namespace {
+
+constexpr Index kMostKept = 7 << 20;  // floats
+
+// A packed right operand with its memory. Nothing is packed unless it is `wanted`.
+struct Packed {
+  Scratch<> memory;
+  Right right;
+  Packed(const Weights& weights, bool wanted = true)
+      : memory(wanted ? weights.packed_size() : 0), right(wanted ? pack(weights, memory) : Right{}) {}
+};
+
+// Rows that are an odd number of cache lines apart, so that a column of them does not crowd into a few cache sets.
+struct Tile : Block {
+  Scratch<> memory;
+  Tile(Index rows, Index columns) : Block{nullptr, round_up(columns, 16) | 16}, memory(rows * pitch) { data = memory; }
+};
+
+void multiply(Index rows, Index columns, Block left, Index depth, const Packed& right, Block to, bool accumulate = false) {
+  matmul(rows, columns, {left.data, left.pitch, 1, depth}, right.right, {to.data, to.pitch, accumulate});
+}
+
+// total += leftᵀ · right, over `depth` pixels.
+void add_outer(Index rows, Index columns, Block left, Block right, Index depth, float* total) {
+  matmul(rows, columns, {left.data, 1, left.pitch, depth}, Right::row_major(right.data, right.pitch, columns),
+         {total, columns, true});
+}
+
+Block block_of(const Image<float>& map, Range pixels) { return {map.pixel(pixels.begin), map.pitch}; }
+
+// Copies pixels into a tile from `column` on. A ragged vector is stored whole, so parts go in from left to right.
+void copy_in(const Image<float>& map, Range pixels, Block to, Index column = 0) {
+  const Block from = block_of(map, pixels);
+  const Index channels = map.c;
+  for (Index r = 0; r < pixels.size(); ++r)
+    for_vectors(channels, [&](Index c, Index lanes) SB_LAMBDA {
+      __builtin_prefetch(from.row(r + pixels.size()) + c, 0, 2);
+      const Vec value = load(from.row(r) + c, lanes);
+      if (column % kLanes) store(to.row(r) + column + c, value, lanes);
+      else store(to.row(r) + column + c, value);
+    });
+}
+
+// A BatchNorm as shift + scale·(value - mean), padded to whole vectors.
+struct Norm {
+  Scratch<> mean, inverse_spread, scale, shift;
+
+  Norm(Index channels, const Tensor& weight, const Tensor& bias, const float* means, const float* variances, float eps)
+      : mean(padded(channels), 0.0f), inverse_spread(channels), scale(padded(channels), 0.0f), shift(padded(channels), 0.0f) {
+    const float* const weights = weight.required().dense(channels);
+    std::copy_n(means, channels, mean.data());
+    std::copy_n(bias.required().dense(channels), channels, shift.data());
+    for (Index c = 0; c < channels; ++c) inverse_spread[c] = 1 / std::sqrt(variances[c] + eps);
+    for (Index c = 0; c < channels; ++c) scale[c] = weights[c] * inverse_spread[c];
+  }
+
+  // Calls body(row, c, lanes, normalised) on a block, with one vector of coefficients in registers at a time.
+  template <class Body>
+  SB_INLINE void apply(Block values, Index rows, Index channels, Body body) const {
+    for_blocks({0, rows}, 8, [&](Range run) SB_LAMBDA {
+      for_vectors(channels, [&](Index c, Index lanes) SB_LAMBDA {
+        const Vec m = load(mean + c), s = load(scale + c), b = load(shift + c);
+        for (Index r = run.begin; r < run.end; ++r) body(r, c, lanes, (load(values.row(r) + c, lanes) - m) * s + b);
+      });
+    });
+  }
+};
+
+struct Mlp {
+  Image<float> parts[4] = {};
+  Index count = 0, hidden, tile, threads;
+  Shape shape;
+  const float *expand, *reduce;
+
+  Mlp(std::initializer_list<const Tensor*> maps, const Tensor& expand_weight, const Tensor& reduce_weight)
+      : hidden(expand_weight.shape().n), shape((*maps.begin())->shape()) {
+    for (const Tensor* map : maps)
+      if (*map) parts[count++] = map->image(shape);
+    shape.c *= count;
+    require(shape.c > 0 && shape.pixels() > 0 && hidden > 0 && hidden % 16 == 0,
+            "expected a map with elements, and a hidden width that is a multiple of 16");
+    expand = expand_weight.dense(hidden * shape.c), reduce = reduce_weight.required().dense(hidden * shape.c);
+    threads = std::min(threads_for(shape.pixels() * hidden * (shape.c + 16) / 8), ceil_div<Index>(shape.pixels(), 6));
+    tile = (shape.c <= 128 ? 4 : 9) * kRowMultiple;
+  }
+
+  Weights into_hidden(bool forward) const {
+    return forward ? Weights{expand, hidden, shape.c, shape.c, 1} : Weights{reduce, hidden, 1, shape.c, hidden};
+  }
+  Weights out_of_hidden(bool forward) const {
+    return forward ? Weights{reduce, shape.c, hidden, hidden, 1} : Weights{expand, shape.c, 1, hidden, shape.c};
+  }
+  Range share_of(Index thread) const { return share(shape.pixels(), threads, thread); }
+  void gather(Range pixels, Block to) const {
+    for (Index p = 0; p < count; ++p) copy_in(parts[p], pixels, to, p * parts[p].c);
+  }
+};
+
+// The hidden values of all pixels if they are `kept`, and otherwise of each thread's current run.
+struct HiddenMap {
+  bool kept;
+  Index hidden, run;
+  Scratch<> memory;
+
+  HiddenMap(const Mlp& mlp, bool kept, Index run)
+      : kept(kept), hidden(mlp.hidden), run(run), memory((kept ? mlp.shape.pixels() : mlp.threads * run) * hidden) {}
+  Block at(Index thread, Range pixels) const { return {memory + (kept ? pixels.begin : thread * run) * hidden, hidden}; }
+};
+
+// Fills in the 2×hidden statistics, from `mean` and `variance` or else from the batch.
+void pixel_mlp_forward(SB_MLP_PARAMETERS, const Tensor& weight, const Tensor& bias, const Tensor& mean,
+                       const Tensor& variance, float eps, const Tensor& statistics, bool gated, const Tensor& skip_map,
+                       const Tensor& out_weight, const Tensor& out_bias, const Tensor& out_mean, const Tensor& out_variance,
+                       float out_eps, const Tensor& result) {
+  const Mlp mlp = SB_MLP;
+  const Index channels = mlp.shape.c, hidden = mlp.hidden;
+  const Image<float> out = result.required().image(mlp.shape), skip = skip_map.image(mlp.shape);
+  float* const used = statistics.required().dense(2 * hidden);
+  const Packed expand(mlp.into_hidden(true)), reduce(mlp.out_of_hidden(true));
+  const Index run = mean ? mlp.tile : std::max<Index>(1, 65536 / (hidden * mlp.tile)) * mlp.tile;
+  const HiddenMap values(mlp, !mean && mlp.shape.pixels() * hidden <= kMostKept, run);
+
+  if (mean) {
+    std::copy_n(mean.dense(hidden), hidden, used);
+    std::copy_n(variance.required().dense(hidden), hidden, used + hidden);
+  } else {
+    std::vector<Moments> moments(mlp.threads, Moments(hidden));
+    parallel_parts(mlp.threads, [&](Index thread) {
+      const Tile x(mlp.tile, channels);
+      for_blocks(mlp.share_of(thread), run, [&](Range some) {
+        const Block h = values.at(thread, some);
+        for_blocks(some, mlp.tile, [&](Range pixels) {
+          mlp.gather(pixels, x);
+          multiply(pixels.size(), hidden, x, channels, expand, {h.row(pixels.begin - some.begin), hidden});
+        });
+        moments[thread].add(h.data, some.size(), hidden);
+      });
+    });
+    for (Index thread = 1; thread < mlp.threads; ++thread) moments[0].merge(moments[thread]);
+    moments[0].write(used, used + hidden);
+  }
+
+  const Norm norm(hidden, weight, bias, used, used + hidden, eps);
+  const auto sweep = [&](const Norm* out_norm) {
+    parallel_parts(mlp.threads, [&](Index thread) {
+      const Tile x(mlp.tile, channels), active(mlp.tile, hidden);
+      for_blocks(mlp.share_of(thread), mlp.tile, [&](Range pixels) {
+        const Index rows = pixels.size();
+        const Block a = active, in = x, h = values.kept ? values.at(thread, pixels) : a, z = block_of(out, pixels);
+        if (!values.kept || gated) mlp.gather(pixels, in);
+        if (!values.kept) multiply(rows, hidden, in, channels, expand, h);
+        norm.apply(h, rows, hidden, [=](Index r, Index c, Index, Vec value) SB_LAMBDA {
+          __builtin_prefetch(h.row(r + 8) + c);
+          store(a.row(r) + c, activate<Activation::kGelu>(value));
+        });
+        multiply(rows, channels, a, hidden, reduce, z);
+        if (gated) {
+          for_vectors(channels, [=](Index c, Index lanes) SB_LAMBDA {
+            for (Index r = 0; r < rows; ++r)
+              store(z.row(r) + c, load(in.row(r) + c, lanes) * (1.0f + sigmoid(load(z.row(r) + c, lanes))), lanes);
+          });
+        } else if (out_norm) {
+          const Block added = block_of(skip, pixels);
+          out_norm->apply(z, rows, channels, [=](Index r, Index c, Index lanes, Vec value) SB_LAMBDA {
+            store(z.row(r) + c, value + load(added.row(r) + c, lanes), lanes);
+          });
+        }
+      });
+    });
+  };
+  if (!skip) return sweep(nullptr);
+  const Norm out_norm(channels, out_weight, out_bias, out_mean.required().dense(channels),
+                      out_variance.required().dense(channels), out_eps);
+  sweep(&out_norm);
+}
+SB_KERNEL(pixel_mlp_forward);
+
+// `norm_grads` is 2×hidden, for the weight and the bias. The other gradients may be None.
+void pixel_mlp_backward(SB_MLP_PARAMETERS, const Tensor& weight, const Tensor& bias, bool batch, float eps,
+                        const Tensor& statistics, bool gated, const Tensor& grad_result, const Tensor& grad_input,
+                        const Tensor& grad_expand, const Tensor& grad_reduce, const Tensor& norm_grads) {
+  const Mlp mlp = SB_MLP;
+  const Index channels = mlp.shape.c, hidden = mlp.hidden;
+  const Image<float> grad = grad_result.required().image(mlp.shape), grad_x = grad_input.image(mlp.shape);
+  const float* const used = statistics.required().dense(2 * hidden);
+  float* const parameters = norm_grads.required().dense(2 * hidden);
+  const Norm norm(hidden, weight, bias, used, used + hidden, eps);
+  const Packed expand(mlp.into_hidden(true)), reduce(mlp.out_of_hidden(true), gated);
+  const Packed reduce_back(mlp.into_hidden(false)), expand_back(mlp.out_of_hidden(false), bool(grad_x));
+  const PartialSums expand_sums(grad_expand.dense(hidden * channels), hidden * channels, mlp.threads);
+  const PartialSums reduce_sums(grad_reduce.dense(hidden * channels), hidden * channels, mlp.threads);
+  const Scratch<double> sums(mlp.threads * 2 * hidden, 0.0);
+  const bool kept = 2 * mlp.shape.pixels() * hidden <= kMostKept;
+  const HiddenMap values(mlp, kept, mlp.tile), inner(mlp, kept, mlp.tile);
+
+  // Leaves the norm's input in `values`, the gradient of its output in `inner`, the activations in `a`, the gradient
+  // of z in `dz`, and the gate's direct term in the input's gradient.
+  const auto recompute = [&](Index thread, Range pixels, Block x, Block a, Block dz) {
+    const Index rows = pixels.size();
+    const Block h = values.at(thread, pixels), g = inner.at(thread, pixels), above = block_of(grad, pixels);
+    multiply(rows, hidden, x, channels, expand, h);
+    if (!gated) {
+      copy_in(grad, pixels, dz);
+      multiply(rows, hidden, dz, channels, reduce_back, g);
+      return norm.apply(h, rows, hidden, [=](Index r, Index c, Index, Vec value) SB_LAMBDA {
+        store(g.row(r) + c, load(g.row(r) + c) * slope<Activation::kGelu>(value, value));
+        store(a.row(r) + c, value);
+      });
+    }
+    const Tile slope_tile(rows, hidden);
+    const Block slopes = slope_tile, direct = grad_x ? block_of(grad_x, pixels) : Block{};
+    norm.apply(h, rows, hidden, [=](Index r, Index c, Index, Vec value) SB_LAMBDA {
+      store(slopes.row(r) + c, slope<Activation::kGelu>(value, value));
+      store(a.row(r) + c, value);
+    });
+    multiply(rows, channels, a, hidden, reduce, dz);
+    for_vectors(channels, [=](Index c, Index lanes) SB_LAMBDA {
+      for (Index r = 0; r < rows; ++r) {
+        const Vec gate = sigmoid(load(dz.row(r) + c, lanes)), passed = load(above.row(r) + c, lanes);
+        store(dz.row(r) + c, passed * load(x.row(r) + c, lanes) * gate * (1.0f - gate));
+        if (direct.data) store(direct.row(r) + c, passed + passed * gate, lanes);
+      }
+    });
+    multiply(rows, hidden, dz, channels, reduce_back, g);
+    for (Index r = 0; r < rows; ++r)
+      for (Index c = 0; c < hidden; c += kLanes) store(g.row(r) + c, load(g.row(r) + c) * load(slopes.row(r) + c));
+  };
+
+  parallel_parts(mlp.threads, [&](Index thread) {
+    const Tile x(mlp.tile, channels), a(mlp.tile, hidden), dz(mlp.tile, channels);
+    for_blocks(mlp.share_of(thread), mlp.tile, [&](Range pixels) {
+      mlp.gather(pixels, x);
+      recompute(thread, pixels, x, a, dz);
+      const Block h = values.at(thread, pixels), g = inner.at(thread, pixels);
+      for_blocks({0, pixels.size()}, kRowMultiple, [&](Range run) {
+        for (Index c = 0; c < hidden; c += kLanes) {
+          const Vec mean = load(norm.mean + c);
+          Vec weighted{}, plain{};
+          for (Index r = run.begin; r < run.end; ++r)
+            weighted += load(g.row(r) + c) * (load(h.row(r) + c) - mean), plain += load(g.row(r) + c);
+          add_wide(sums + 2 * thread * hidden + c, weighted), add_wide(sums + (2 * thread + 1) * hidden + c, plain);
+        }
+      });
+      if (grad_reduce) add_outer(channels, hidden, dz, a, pixels.size(), reduce_sums.of(thread));
+    });
+  });
+  reduce_sums.add_up();
+
+  // The gradient of the norm's input is scale·inner - along·(input - mean) - across.
+  const Scratch<> along(hidden, 0.0f), across(hidden, 0.0f);
+  for (Index thread = 1; thread < mlp.threads; ++thread)
+    for (Index i = 0; i < 2 * hidden; ++i) sums[i] += sums[2 * thread * hidden + i];
+  for (Index c = 0; c < hidden; ++c) {
+    parameters[c] = sums[c] * norm.inverse_spread[c], parameters[hidden + c] = sums[hidden + c];
+    if (!batch) continue;
+    const float each = norm.scale[c] / mlp.shape.pixels();
+    along[c] = each * norm.inverse_spread[c] * parameters[c], across[c] = each * parameters[hidden + c];
+  }
+  if (!grad_x && !grad_expand) return;
+
+  parallel_parts(mlp.threads, [&](Index thread) {
+    const Tile x(mlp.tile, channels), hidden_grad(mlp.tile, hidden), dz(mlp.tile, channels);
+    const float *const means = norm.mean, *const scales = norm.scale, *const tilts = along, *const levels = across;
+    for_blocks(mlp.share_of(thread), mlp.tile, [&](Range pixels) {
+      const Index rows = pixels.size(), width = hidden;
+      const Block h = values.at(thread, pixels), g = inner.at(thread, pixels), dh = hidden_grad;
+      mlp.gather(pixels, x);
+      if (!kept) recompute(thread, pixels, x, dh, dz);
+      for (Index r = 0; r < rows; ++r)
+        for (Index c = 0; c < width; c += kLanes) {
+          const Vec drift = load(tilts + c) * (load(h.row(r) + c) - load(means + c)) + load(levels + c);
+          store(dh.row(r) + c, load(scales + c) * load(g.row(r) + c) - drift);
+        }
+      if (grad_expand) add_outer(hidden, channels, dh, x, rows, expand_sums.of(thread));
+      if (grad_x) multiply(rows, channels, dh, hidden, expand_back, block_of(grad_x, pixels), gated);
+    });
+  });
+  expand_sums.add_up();
+}
+SB_KERNEL(pixel_mlp_backward);
+
+}  // namespace
+}  // namespace sb
