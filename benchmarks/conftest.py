@@ -3,8 +3,9 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
-from benchmarks.report import OURS, Report
+from benchmarks.report import Report
 from steelblocks.bench import machine
 
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
@@ -19,6 +20,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    torch.backends.cudnn.benchmark = True
     config.stash[REPORT] = Report(machine.default_device())
 
 
@@ -41,7 +43,7 @@ def record(benchmark, request):
             calls += 1
         rounds = int(SECONDS_PER_TURN * calls / (time.perf_counter() - start))
         benchmark.group = case.name
-        benchmark.pedantic(step, rounds=max(rounds, 5 if contender == OURS else 2))
+        benchmark.pedantic(step, rounds=max(rounds, 2))
         report = request.config.stash[REPORT]
         report.add(case, contender, benchmark.stats.stats.data, error, saved_bytes)
         report.write(request.config.getoption("results"))  # a run that is cut short keeps what it has

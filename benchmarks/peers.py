@@ -5,7 +5,7 @@ import importlib
 import torch
 
 import steelblocks
-from steelblocks.bench.measure import median_seconds
+from steelblocks.bench.measure import fastest
 from tests.plain.folding import fold_batch_norms
 
 FORMATS = (torch.channels_last, torch.contiguous_format)
@@ -23,13 +23,7 @@ def plain_block(workload):
 def best_format(workload, module):
     if isinstance(workload.module, steelblocks.DeformConv2d):
         return torch.contiguous_format  # torchvision would begin by copying any other
-
-    def seconds(memory_format):
-        step = workload.step(module, memory_format)
-        step()
-        return median_seconds(step, 0.15)
-
-    return min(FORMATS, key=seconds)
+    return FORMATS[fastest([workload.step(module, memory_format) for memory_format in FORMATS])]
 
 
 def plain(workload):

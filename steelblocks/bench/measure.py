@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +17,13 @@ def median_seconds(step: Callable[[], object], budget: float) -> float:
         step()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+def fastest(steps: Sequence[Callable[[], object]]) -> int:
+    """The index of the step that is quickest once it is warm."""
+    for step in steps:
+        step()
+    return min(range(len(steps)), key=lambda index: median_seconds(steps[index], 0.15))
 
 
 class SavedMemory(torch.autograd.graph.saved_tensors_hooks):

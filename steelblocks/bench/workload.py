@@ -3,8 +3,8 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -31,6 +31,24 @@ def relative_error(actual: Tensor, expected: Tensor, floor: float = 0.0) -> floa
         return math.inf
     error = float((actual.detach().float() - expected).norm() / expected.norm().clamp(min=floor))
     return math.inf if math.isnan(error) else error
+
+
+@contextmanager
+def exact_reference() -> Iterator[None]:
+    """The reference back end, without the TF32 that cuDNN would use for fp32."""
+    with steelblocks.use_backend("reference"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def waiting(step: Step, device: torch.device) -> Step:
+    """`step`, returning only once the device has finished."""
+
+    def step_and_wait() -> list[Tensor]:
+        answer = step()
+        torch.cuda.synchronize(device)
+        return answer
+
+    return step_and_wait if device.type == "cuda" else step
 
 
 @torch.no_grad()
@@ -81,16 +99,13 @@ class Workload:
         module.to(torch.float32 if autocast else dtype)
         inputs = [x.to(dtype, memory_format=memory_format, copy=True) for x in self.inputs]
         forward = wrap(module)
-        wait = torch.cuda.synchronize if self.device.type == "cuda" else lambda: None
 
         def infer() -> list[Tensor]:
             with torch.inference_mode():
-                result = forward(*inputs)
-            wait()
-            return [result]
+                return [forward(*inputs)]
 
         if not self.case.training:
-            return infer
+            return waiting(infer, self.device)
         leaves: list[Any] = [x.requires_grad_() for x in inputs if self.case.input_grad]
         leaves += [p for p in module.parameters() if p.requires_grad]
 
@@ -106,10 +121,9 @@ class Workload:
             with torch.autocast(self.device.type, dtype) if autocast else nullcontext():
                 result = forward(*inputs)
             result.backward(upstream(result.shape, result.dtype))
-            wait()
             return [result.detach(), *(leaf.grad for leaf in leaves)]
 
-        return train
+        return waiting(train, self.device)
 
     def ours(self) -> Step:
         """The module as the case uses it, on whichever back end is chosen when the step runs."""
@@ -119,7 +133,7 @@ class Workload:
 
     @functools.cached_property
     def expected(self) -> list[Tensor]:
-        with steelblocks.use_backend("reference"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with exact_reference():
             return self.step(self.module, torch.channels_last, torch.float32)()
 
     def check(self, answer: Sequence[Tensor], tolerances: tuple[float, float] | None = None) -> float:
