@@ -54,8 +54,9 @@ class CMakeBuild(build_ext):
         return {}
 
 
+triton_packages = [f"steelblocks.{name}" for name in find_packages(include=["kernels", "kernels.*"])]
 setup(
-    packages=sorted({*find_packages(include=["steelblocks", "steelblocks.*"]), "steelblocks.kernels"}),
+    packages=sorted({*find_packages(include=["steelblocks", "steelblocks.*"]), *triton_packages}),
     package_dir={"steelblocks": "steelblocks", "steelblocks.kernels": "kernels"},
     package_data={"": ["py.typed", "*.yaml", "*.safetensors", "*.md"]},
     ext_modules=[Extension("steelblocks._cpu_baseline", sources=[])],

@@ -7,7 +7,7 @@ from steelblocks import deform_conv2d
 from steelblocks.ops.deform_conv import operation
 from tests.cuda.test_deform_conv import NAMES, compare, evaluate, problem
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.large]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
