@@ -8,9 +8,9 @@ namespace sb {
 // In the order of ACTIVATIONS in steelblocks/ops/activation.py.
 enum class Activation { kNone, kSilu, kGelu, kSigmoid };
 
-// 2^x, saturating at 2^±100 so that neither it nor its reciprocal is ever subnormal.
+// 2^x. It overflows to infinity, but stops at 2^-100: subnormal numbers are slow.
 SB_INLINE Vec exp2(Vec x) {
-  x = at_most(at_least(x, splat(-100)), splat(100));
+  x = at_most(at_least(x, splat(-100)), splat(128));
   const Vec shifted = x + 12582912.0f;  // 1.5·2²³: the sum's low bits are x rounded to an integer
   const Vec f = x - (shifted - 12582912.0f);
   const Vec p = ((((1.326472720e-3f * f + 9.671512640e-3f) * f + 5.550733744e-2f) * f + 2.402224208e-1f) * f +

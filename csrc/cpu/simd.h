@@ -40,13 +40,22 @@ template <size_t... I>
 SB_INLINE IntVec lane_numbers(std::index_sequence<I...>) { return IntVec{int32_t(I)...}; }
 SB_INLINE IntVec lane_numbers() { return lane_numbers(std::make_index_sequence<kLanes>()); }
 
+__attribute__((noinline, pure)) inline Vec load_lanes(const float* from, Index count) {
+  Vec value{};
+  for (int i = 0; i < kLanes; ++i)
+    if (i < count) value[i] = from[i];
+  return value;
+}
+
+__attribute__((noinline)) inline void store_lanes(float* to, Vec value, Index count) {
+  for (int i = 0; i < kLanes; ++i)
+    if (i < count) to[i] = value[i];
+}
+
 // The first `count` lanes, 0 to kLanes. The other lanes read as zero, and their memory is not touched.
 SB_INLINE Vec load(const float* from, Index count) {
 #if defined(__SANITIZE_ADDRESS__) || !defined(__AVX2__)  // the sanitizer does not see masked accesses
-  if (count == kLanes) return load(from);
-  Vec value{};
-  for (Index i = 0; i < count; ++i) value[i] = from[i];
-  return value;
+  return count == kLanes ? load(from) : load_lanes(from, count);
 #elif defined(__AVX512F__)
   return _mm512_maskz_loadu_ps(__mmask16((1u << count) - 1), from);
 #else
@@ -57,6 +66,8 @@ SB_INLINE Vec load(const float* from, Index count) {
 SB_INLINE void store(float* to, Vec value, Index count) {
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
   _mm512_mask_storeu_ps(to, __mmask16((1u << count) - 1), value);
+#elif defined(__SANITIZE_ADDRESS__) || !defined(__AVX2__)
+  count == kLanes ? store(to, value) : store_lanes(to, value, count);
 #else  // AVX2's masked store is very slow on AMD
   if (count == kLanes) return store(to, value);
   float lanes[kLanes];

@@ -5,20 +5,24 @@ Importing it loads the build for the instruction set that torch itself uses, whi
 
 import ctypes
 import importlib
+from types import ModuleType
 
 import torch
 
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 INSTRUCTION_SET = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "baseline")
 
-try:
-    native = importlib.import_module(f"steelblocks._cpu_{INSTRUCTION_SET}")
-except ModuleNotFoundError as error:
-    raise ImportError("the extension was not built; install GCC or Clang, then reinstall steelblocks") from error
 
-_torch = ctypes.CDLL(torch._C.__file__)
-native.set_thread_pool(
-    *(
-        ctypes.cast(function, ctypes.c_void_p).value
-        for function in (_torch.torch_parallel_for, _torch.torch_get_num_threads)
-    )
-)
+def load(instruction_set: str) -> ModuleType:
+    """One build of the kernels, running on torch's thread pool."""
+    try:
+        module = importlib.import_module(f"steelblocks._cpu_{instruction_set}")
+    except ModuleNotFoundError as error:
+        raise ImportError("the extension was not built; install GCC or Clang, then reinstall steelblocks") from error
+    library = ctypes.CDLL(torch._C.__file__)
+    functions = (library.torch_parallel_for, library.torch_get_num_threads)
+    module.set_thread_pool(*(ctypes.cast(function, ctypes.c_void_p).value for function in functions))
+    return module
+
+
+native = load(INSTRUCTION_SET)

@@ -60,7 +60,7 @@ def _supports(
         suits = takes_fp32(input, weight, bias, skip) and (groups == 1 or groups == input.shape[1] == shape[1])
     else:
         suits = (options["activation"] != "none" or skip is not None) and not needs_grad(input, weight, bias, skip)
-        suits = suits and not torch.is_autocast_enabled(input.device.type)
+        suits = suits and not torch.is_autocast_enabled("cpu" if input.is_cpu else "cuda")
     return (
         suits
         and input.shape[1] == weight.shape[1] * groups

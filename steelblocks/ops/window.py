@@ -11,7 +11,7 @@ LIMIT = 2**24  # fp32 holds every whole coordinate up to here
 
 def pair(name: str, value: IntPair, minimum: int) -> list[int]:
     values = list(value) if isinstance(value, Sequence) else [value, value]
-    if len(values) != 2 or not (minimum <= values[0] <= LIMIT and minimum <= values[1] <= LIMIT):
+    if len(values) != 2 or any(isinstance(v, float) or not minimum <= v <= LIMIT for v in values):
         raise ValueError(f"{name} must be one or two integers from {minimum} to {LIMIT}, got {value}")
     return values
 

@@ -1,0 +1,115 @@
+import math
+import random
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from steelblocks import use_backend
+from steelblocks.ops import conv, decode, joined_conv
+from steelblocks.ops.activation import ACTIVATIONS
+from steelblocks.ops.conv import conv2d
+from steelblocks.ops.pool_pyramid import pool_pyramid
+from tests.maps import LAYOUTS, assert_all_close, feature_map, result_and_gradients, widened
+
+
+def equals_torch(input, weight, bias, **window):
+    assert conv.operation.backend(input, weight, bias, None, activation="none", **window) == "cpu"
+    expected = result_and_gradients(partial(F.conv2d, **window), *widened(input, weight, bias))
+    assert_all_close(result_and_gradients(partial(conv2d, **window), input, weight, bias), expected)
+
+
+def test_random_windows(instruction_set):
+    r = random.Random(0)
+    for _ in range(60):
+        channels = r.choice([1, 3, 8, 20, 70, 100])
+        groups, outputs = (channels, channels) if r.random() < 0.3 else (1, r.choice([1, 4, 20, 48, 83]))
+        kernel, stride, padding, dilation = (
+            (r.randint(a, b), r.randint(a, b)) for a, b in ((1, 4), (1, 3), (0, 4), (1, 2))
+        )
+        input = feature_map(r.randint(1, 3), channels, r.randint(7, 12), r.randint(7, 20), layout=r.choice(LAYOUTS))
+        weight = feature_map(outputs, channels // groups, *kernel, layout=r.choice(LAYOUTS))
+        bias = torch.randn(outputs, requires_grad=True) if r.random() < 0.5 else None
+        equals_torch(input, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "kernel", "padding", "dilation", "groups"),
+    [
+        ((2, 24, 23, 30), 40, 3, 1, 1, 1),
+        ((9, 8, 7, 8), 8, 3, 2, 1, 1),
+        ((1, 80, 34, 33), 70, 3, 0, 1, 1),
+        ((1, 128, 2, 3), 192, 3, 1, 1, 1),
+        ((2, 16, 5, 4), 16, 3, 24, 24, 1),
+        ((4, 16, 40, 40), 32, 1, 0, 1, 1),
+        ((3, 40, 31, 29), 40, 3, 1, 1, 40),
+        ((2, 16, 1, 1), 16, 7, 9, 3, 16),
+    ],
+    ids=["winograd", "winograd-padded", "winograd-valid", "few-rows", "atrous", "pointwise", "depthwise", "one-pixel"],
+)
+def test_each_algorithm(instruction_set, shape, outputs, kernel, padding, dilation, groups):
+    input, weight = feature_map(*shape, layout="sliced"), feature_map(outputs, shape[1] // groups, kernel, kernel)
+    equals_torch(input, weight, None, stride=(1, 1), padding=(padding,) * 2, dilation=(dilation,) * 2, groups=groups)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(("channels", "groups", "kernel"), [(20, 1, 1), (20, 1, 3), (100, 1, 5), (20, 20, 3)])
+def test_epilogue(instruction_set, activation, channels, groups, kernel):
+    input, skip = (feature_map(1, channels, 22, 21, layout="sliced", grad=False) for _ in range(2))
+    weight, bias = torch.randn(channels, channels // groups, kernel, kernel) / channels, torch.randn(channels)
+    expected = ACTIVATIONS[activation](F.conv2d(*widened(input, weight, bias), 1, kernel // 2, 1, groups)) + skip
+    actual = conv2d(input, weight, bias, padding=(kernel // 2,) * 2, groups=groups, activation=activation, skip=skip)
+    assert_all_close([actual], [expected])
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_over_their_whole_range(instruction_set, activation):
+    x = torch.cat([torch.linspace(-20, 20, 4001), torch.tensor([-1e30, -200, 200, 1e30, math.nan])]).reshape(
+        1, 1, 1, -1
+    )
+    actual = conv2d(x, torch.ones(1, 1, 1, 1), activation=activation)
+    torch.testing.assert_close(
+        actual, ACTIVATIONS[activation](x.double()).float(), rtol=1e-6, atol=1e-6, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_winograd_spreads_a_bad_value_no_further_than_the_window(bad):
+    input, weight = feature_map(1, 16, 24, 24), feature_map(16, 16, 3, 3)
+    input.data[0, 3, 7, 8] = input.data[0, 5, 0, 0] = bad
+    actual = result_and_gradients(partial(conv2d, padding=(1, 1)), input, weight)
+    expected = result_and_gradients(partial(F.conv2d, padding=1), *widened(input, weight))
+    assert all(torch.equal(a.isfinite(), e.isfinite()) for a, e in zip(actual, expected, strict=True))
+
+
+def equals_reference(function, *args, **options):
+    with use_backend("reference"):
+        expected = function(*widened(*args), **options)
+    assert_all_close(function(*args, **options), expected)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_joined_conv(instruction_set, layout):
+    parts = [
+        feature_map(2, c, 30 // s, 18 // s, layout=layout, grad=False) for c, s in ((19, 2), (32, 1), (5, 3), (1, 1))
+    ]
+    weight, bias = torch.randn(37, 57, 1, 1), torch.randn(37)
+    equals_reference(joined_conv.operation, *parts, weight, bias, scales=[2, 1, 3, 1], activation="silu")
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 7), (21, 16)])
+def test_pool_pyramid(instruction_set, size):
+    x = feature_map(2, 21, *size, layout="sliced", grad=False)
+    x[1, 3, 0, 0], x[0, 2] = math.nan, -math.inf
+    with use_backend("reference"):
+        expected = pool_pyramid(x)
+    torch.testing.assert_close(pool_pyramid(x), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_decode(instruction_set, dtype):
+    maps = [
+        feature_map(2, c, *size, dtype=dtype, spread=30, grad=False) for c in (64, 19) for size in ((9, 11), (1, 1))
+    ]
+    equals_reference(decode.operation, *maps, strides=[8, 16])
