@@ -62,7 +62,8 @@ def _cast(values: Any, dtype: torch.dtype) -> Any:
 
 
 def _cast_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return _cast((args, kwargs), next(p for p in module.parameters() if p.is_floating_point()).dtype)
+    """To the dtype that the weights have now. BatchNorm's, which have one dimension, stay in fp32."""
+    return _cast((args, kwargs), next((p.dtype for p in module.parameters() if p.dim() > 1), torch.float16))
 
 
 def _cast_outputs(module: nn.Module, args: Any, outputs: Any) -> Any:

@@ -17,8 +17,9 @@ def make_norm(channels: int) -> nn.BatchNorm2d:
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """True if a kernel may stand in for calling `module`: no host has replaced it, wrapped it or hooked it."""
-    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return type(module) is kind and not hooked
+    return type(module) is kind and not (
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
 
 
 def is_fusable(norm: nn.Module) -> bool:

@@ -93,7 +93,7 @@ def test_a_batchnorm_without_running_statistics_stays():
 def test_half_precision_takes_and_gives_fp32(name, device):
     model = trained_detector(name).to(device)
     deployed = deploy(model, half=True if device == "cpu" else None)
-    assert next(deployed.parameters()).dtype == torch.float16
+    assert {p.dtype for p in deployed.parameters() if p.dim() > 1} == {torch.float16}
     batches = [
         torch.rand(1, 3, 96, width, device=device) for width in ((96,) if device == "cpu" else (96, 96, 128, 96, 96))
     ]
