@@ -11,9 +11,15 @@ namespace sb::planar {
 constexpr int kVectors = 3, kOutputs = kRegisters / 4;
 constexpr Index kTile = kVectors * kLanes;
 // A row holds up to kChunk pixels, with room for a halo. Rows lie an odd number of cache lines apart.
-constexpr Index kChunk = 192, kHalo = 16, kRow = kChunk + 3 * kHalo;
+constexpr Index kLine = 16, kChunk = 12 * kLine, kRow = kChunk + 3 * kLine;
 
 using Tile = Vec[kVectors];
+
+// Starts fetching a line into the second-level cache.
+SB_INLINE void prefetch(const float* line) {
+  __builtin_prefetch(line, 0, 2);
+  asm volatile("");  // or GCC deletes a loop that only prefetches
+}
 
 // The weights and biases of `outputs` linear combinations of `depth` rows, packed for `combine`.
 struct Matrix {
@@ -47,13 +53,15 @@ struct Matrix {
     }
   }
 
+  Index steps() const { return ceil_div<Index>(outputs, kOutputs) * depth; }
   float* block(Index first) const { return packed + first * (depth + 1); }
 };
 
 // Calls finish(output, pixel, tile) with each combination of the rows that start at base + rows[k].
-// `length` is a multiple of kTile.
+// `length` is a multiple of kTile. `ahead`, laid out as matrix.steps() such offsets, names a line to prefetch at each step.
 template <class Finish>
-SB_INLINE void combine_tiles(const Matrix& matrix, const float* base, const Index* rows, Index length, Finish finish) {
+SB_INLINE void combine_tiles(const Matrix& matrix, const float* base, const Index* rows, Index length, Finish finish,
+                             const Index* ahead = nullptr) {
   const Index outputs = matrix.outputs, depth = matrix.depth;
   for (Index i = 0; i < length; i += kTile)
     for (Index first = 0; first < outputs; first += kOutputs) {
@@ -65,6 +73,7 @@ SB_INLINE void combine_tiles(const Matrix& matrix, const float* base, const Inde
       Index k = 0;
       do {
         weights += kOutputs;
+        if (ahead) prefetch(base + i + ahead[first / kOutputs * depth + k]);
         Tile values;
         SB_UNROLL for (int v = 0; v < kVectors; ++v) values[v] = load(base + i + rows[k] + v * kLanes);
         SB_UNROLL for (int o = 0; o < kOutputs; ++o) {

@@ -119,6 +119,16 @@ void Chunk::read(Index n, Index number) {
   });
 }
 
+void Chunk::fetch_next(int quarter) const {
+  const Strided<float>& x = stem.image;
+  const Index first = begin + kChunk + quarter * kChunk / 4, planes = x.w_step == 1 ? x.c : 1;
+  stem.grid.for_runs(first, first + kChunk / 4, [&](Index, Index row, Index column, Index count) {
+    for (Index y = 2 * row + 1; y < std::min(2 * row + 3, x.h); ++y)  // the two rows above were read with the last cells
+      for (Index c = 0; c < planes; ++c)
+        for (Index i = 0; i < 2 * count * x.w_step; i += kLine) prefetch(x.at(image, c, y, 2 * column) + i);
+  });
+}
+
 Branches::Branches(const Stem& stem, Stage stage)
     : stage_(stage), edge_scale_(stem.edges), edge_shift_(stem.edges),
       texture_(stem.folded(stem.texture, stem.channels / 2, stem.taps, stem.edges, stage)) {
@@ -127,6 +137,7 @@ Branches::Branches(const Stem& stem, Stage stage)
 
 void Branches::run(const Chunk& chunk, int phase, float* out) const {
   const Stem& stem = chunk.stem;
+  chunk.fetch_next(phase);
   const bool activate = stage_ == Stage::kActivated;
   for (Index k = 0; k < stem.edges; k += 2)
     (activate ? sobel<Activation::kSilu> : sobel<Activation::kNone>)(

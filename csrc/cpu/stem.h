@@ -62,7 +62,7 @@ struct Stem {
 
 // A window has a row for each of the four image rows around a cell, each column phase and each channel.
 inline Index window_row(const Stem& stem, Index y, Index column_phase, Index channel) {
-  return ((y * 2 + column_phase) * stem.image.c + channel) * kRow + kHalo;
+  return ((y * 2 + column_phase) * stem.image.c + channel) * kRow + kLine;
 }
 inline Index window_size(const Stem& stem) { return 8 * stem.image.c * kRow; }
 
@@ -75,6 +75,8 @@ struct Chunk {
 
   explicit Chunk(const Stem& stem) : stem(stem), window(window_size(stem)), masks(kPhases * kChunk) {}
   void read(Index image, Index number);
+  // Starts fetching a quarter of what the next chunk will read.
+  void fetch_next(int quarter) const;
   const int32_t* mask(int phase) const { return masks + phase * kChunk; }
 };
 

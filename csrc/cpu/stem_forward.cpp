@@ -55,8 +55,8 @@ struct Planes {
   const Index margin, step, per_image;
 
   explicit Planes(const Stem& stem)
-      : margin(round_up(stem.grid.pitch + 1, kHalo)),
-        step((ceil_div(margin + round_up(stem.grid.cells, kTile), kHalo) | 1) * kHalo),
+      : margin(round_up(stem.grid.pitch + 1, kLine)),
+        step((ceil_div(margin + round_up(stem.grid.cells, kTile), kLine) | 1) * kLine),
         per_image(kPhases * stem.channels * step) {}
 };
 
@@ -72,12 +72,12 @@ void write_features(const Chunk& chunk, const Branches& branches, const Matrix& 
     float* const out = features + phase * stem.channels * planes.step + planes.margin + chunk.begin;
     combine_tiles(fusion, hidden, stem.consecutive, chunk.length,
                   [out, step = planes.step, mask = chunk.mask(phase), totals = lane_sums.data()](
-                Index o, Index i, const Tile& tile) SB_LAMBDA {
+                      Index o, Index i, const Tile& tile) SB_LAMBDA {
       Vec total = load(totals + o * kLanes);
       SB_UNROLL for (int v = 0; v < kVectors; ++v) {
         const Vec value = keep(activate<Activation::kSilu>(tile[v]), mask + i + v * kLanes);
         store(out + o * step + i + v * kLanes, value);
-        __builtin_prefetch(out + o * step + i + v * kLanes + kChunk, 1, 2);
+        prefetch(out + o * step + i + v * kLanes + kChunk);
         total += value;
       }
       store(totals + o * kLanes, total);
@@ -94,21 +94,26 @@ void write_result(const Stem& stem, const Matrix& reduction, const Planes& plane
     const Index y = k % 9 / 3, x = k % 3, phase = 2 * (y != 1) + (x != 1);
     taps[k] = (phase * stem.channels + k / 9) * planes.step - (y == 0) * stem.grid.pitch - (x == 0);
   }
+  // The next chunk's features come from memory a line at a time: asking for a tile's worth at once stalls the core.
+  const Scratch<Index> ahead(reduction.steps());
+  constexpr Index kTileLines = ceil_div(kTile, kLine);
+  for (Index step = 0; step < reduction.steps(); ++step) {
+    const Index line = step * kPhases * stem.channels * kTileLines / reduction.steps();
+    ahead[step] = line / kTileLines * planes.step + line % kTileLines * kLine + kChunk;
+  }
   const Scratch<> rows(stem.channels * kRow);
   const bool activates = stem.norm_count > stem.hidden + stem.channels;
   for (Index number = chunks.begin; number < chunks.end; ++number) {
     const Index begin = number * kChunk, length = stem.grid.length(number);
     const float* const from = features + planes.margin + begin;
-    combine_tiles(reduction, from, taps, length,
-                  [from, activates, out = rows.data(), step = planes.step, channels = stem.channels](
-                Index o, Index i, const Tile& tile) SB_LAMBDA {
+    const float* const to = result.at(n, 0, begin / stem.grid.pitch, begin % stem.grid.pitch);
+    const auto finish = [=, out = rows.data(), channel_step = result.c_step == 1 ? kTile : result.c_step,
+                         pixel_step = result.w_step](Index o, Index i, const Tile& tile) SB_LAMBDA {
       SB_UNROLL for (int v = 0; v < kVectors; ++v)
         store(out + o * kRow + i + v * kLanes, activates ? activate<Activation::kSilu>(tile[v]) : tile[v]);
-      SB_UNROLL for (int phase = 0; phase < kPhases; ++phase) {
-        SB_UNROLL for (Index line = 0; line < kTile; line += 16)
-          __builtin_prefetch(from + (phase * channels + o) * step + i + line + kChunk, 0, 2);
-      }
-    });
+      SB_UNROLL for (Index line = 0; line < kTile; line += kLine) prefetch(to + o * channel_step + i * pixel_step + line);
+    };
+    combine_tiles(reduction, from, taps, length, finish, ahead);
     stem.grid.for_runs(begin, begin + length, [&](Index cell, Index row, Index column, Index count) {
       reorder(rows + cell - begin, result.at(n, 0, row, column), {stem.channels, kRow, result.c_step}, {count, 1, result.w_step});
     });
