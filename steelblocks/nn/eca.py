@@ -18,8 +18,16 @@ class ECA(nn.Module):
         size = int((math.log2(channels) + 1) / 2) | 1
         self.conv = nn.Conv1d(1, 1, size, padding=size // 2, bias=False)
 
+    def is_fusable(self) -> bool:
+        """True if a kernel may stand in for `conv`: it is bias-free, centred, and has no hook."""
+        conv = self.conv
+        if not is_plain(conv, nn.Conv1d) or conv.bias is not None or conv.padding_mode != "zeros":
+            return False
+        size = conv.kernel_size[0]
+        return size % 2 == 1 and (conv.padding, conv.stride, conv.dilation) == ((size // 2,), (1,), (1,))
+
     def forward(self, x: Tensor) -> Tensor:
-        if is_plain(self.conv, nn.Conv1d):
+        if self.is_fusable():
             return eca(x, self.conv.weight)
         logits = self.conv(x.mean((2, 3))[:, None])
         return x * logits[:, 0, :, None, None].sigmoid().to(x.dtype)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steelblocks.layout import in_format_of, is_exporting
-from steelblocks.nn.conv import ConvBnAct, convolve
+from steelblocks.nn.conv import ConvBnAct, convolve, is_ordinary
 from steelblocks.nn.eca import ECA
 from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, track, uses_batch
 from steelblocks.ops import sobel_stem
@@ -49,12 +49,16 @@ class EdgeBranch(nn.Module):
         return f"kind={self.kind!r}, stride={self.stride}"
 
 
-def _is_bare(conv: Any) -> bool:
-    return is_plain(conv, nn.Conv2d) and conv.bias is None and conv.padding_mode == "zeros"
+def _is_bare(conv: Any, size: int, stride: int = 1) -> bool:
+    """True for a convolution as the stem builds it."""
+    if not is_ordinary(conv) or conv.bias is not None:
+        return False
+    geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
+    return geometry == ((size, size), (stride, stride), (size // 2, size // 2), (1, 1), 1)
 
 
-def _is_plain_unit(unit: Any) -> bool:
-    return is_plain(unit, ConvBnAct) and unit.activation == "silu" and _is_bare(unit.conv)
+def _is_plain_unit(unit: Any, size: int, stride: int = 1) -> bool:
+    return is_plain(unit, ConvBnAct) and unit.activation == "silu" and _is_bare(unit.conv, size, stride)
 
 
 class SobelStem(nn.Module):
@@ -101,13 +105,18 @@ class SobelStem(nn.Module):
         """True if the kernels can stand in for the children: no host has replaced, hooked or changed one."""
         if not self.reads_directly:
             return False
-        edges, eca = self.edges, self.eca
+        edges, texture, fusion, eca = self.edges, self.texture, self.fusion, self.eca
         return (
             is_plain(edges, EdgeBranch)
-            and _is_bare(edges.mix)
-            and all(map(_is_plain_unit, (self.texture, self.fusion, self.reduce)))
-            and all(is_fusable(child.bn) for child in (edges, self.texture, self.fusion))
-            and (eca is None or (is_plain(eca, ECA) and is_plain(eca.conv, nn.Conv1d)))
+            and (edges.kind, edges.stride) == ("sobel", 1)
+            and _is_bare(edges.mix, 1)
+            and _is_plain_unit(texture, 3)
+            and _is_plain_unit(fusion, 1)
+            and _is_plain_unit(self.reduce, 3, stride=2)
+            and all(is_fusable(child.bn) for child in (edges, texture, fusion))
+            and 2 * texture.conv.out_channels == fusion.conv.in_channels == fusion.conv.out_channels
+            and fusion.conv.out_channels == self.reduce.conv.out_channels  # pruning may have changed the widths
+            and (eca is None or (is_plain(eca, ECA) and eca.is_fusable()))
         )
 
     def _fused(self: Any, x: Tensor) -> Tensor | None:

@@ -85,8 +85,11 @@ def _supports(backend: str, image: Tensor, *tensors: Tensor | None, eps: Sequenc
     weights, norms = unpack(tensors)
     if len(norms) == 4 and (norms[3].mean is None or needs_grad(image, *tensors)):
         return False
-    # A Triton program holds all of a pixel's taps and channels in registers.
-    return backend == "cpu" or (image.shape[1] <= 3 and weights.reduce.shape[0] <= 128)
+    if backend == "cpu":
+        return True
+    # A Triton program holds all of a pixel's taps and channels in registers, and numbers an image's pixels in 32 bits.
+    _, channels, height, width = image.shape
+    return channels <= 3 and weights.reduce.shape[0] <= 96 and height * width <= 1 << 30
 
 
 def _flops(image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> int:
