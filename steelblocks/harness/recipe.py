@@ -12,7 +12,7 @@ def _setting(default: Any, help: str, least: float = 0, most: float = math.inf, 
 @dataclass(frozen=True)
 class Recipe:
     epochs: int = _setting(300, "passes over the training images", 1)
-    image_size: int = _setting(640, "side of the square that images are fitted into; a multiple of 32", 64, 16384)
+    image_size: int = _setting(640, "side of the square that images are fitted into; a multiple of 32", 64, 8192)
     batch_size: int = _setting(32, "images in a batch, over all processes", 1)
     seed: int = _setting(0, "of the first weights, the order of the images and the augmentation", 0, 2**32 - 1)
     optimizer: str = _setting("adamw", "sgd has Nesterov momentum", choices=("adamw", "sgd"))

@@ -21,6 +21,8 @@ from steelblocks.harness.data import Dataset
 from steelblocks.harness.files import write_atomically, write_json
 from steelblocks.harness.processes import Processes
 
+LOCK_SECONDS = 8  # the workers of a run that was killed take a few seconds to notice, and hold its lock until then
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
@@ -29,15 +31,14 @@ class RunFolder:
         self.best, self.last = path / "best.safetensors", path / "last.safetensors"
 
     def refuse_if_used(self) -> None:
-        if any(file.exists() for file in (self.record, self.metrics, self.best, self.last)):
+        if any(file.exists() for file in (self.metrics, self.best, self.last)):
             raise FileExistsError(f"{self.path} holds an earlier run; pass --resume to continue it, or another --out")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            # The workers of a run that was killed take a few seconds to notice, and hold its lock until then.
-            lock = filelock.FileLock(self.path / ".lock").acquire(timeout=8)
+            lock = filelock.FileLock(self.path / ".lock").acquire(timeout=LOCK_SECONDS)
         except filelock.Timeout as error:
             raise OSError(f"another process is training in {self.path}") from error
         with lock:

@@ -15,6 +15,7 @@ from scipy import stats
 
 import steelblocks
 from steelblocks.cli import main
+from steelblocks.harness import run_folder
 from steelblocks.harness import train as training
 from steelblocks.harness.batches import Batch
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
@@ -123,6 +124,12 @@ def test_mistakes_get_one_line_and_cost_nothing(tmp_path, data, finished, fails)
     fails("test split has no", "eval", data, "--weights", finished / "last.safetensors", "--split test")
     assert (finished / "last.safetensors").read_bytes() == before
     assert not new.exists()
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path, data, monkeypatch, fails):
+    monkeypatch.setattr(run_folder, "LOCK_SECONDS", 0)
+    with run_folder.RunFolder(tmp_path).locked():
+        fails("another process is training", "train", data, "--out", tmp_path, SMALL)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_epoch(tmp_path, data, monkeypatch, fails):

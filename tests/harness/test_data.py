@@ -278,7 +278,7 @@ def test_other_sets_keep_a_class_named_d(tmp_path):
     ("folder", "splits", "boxes", "classes", "problems"),
     [
         ("NEU-DET", [1440, 180, 0], 3784, 6, {"duplicate box": 3, "duplicate image": 1}),
-        ("GC10-DET-sample", [10, 2, 1], 21, 9, {"class corrected": 1}),
+        ("GC10-DET-sample", [11, 1, 1], 21, 9, {"class corrected": 1}),
         ("layouts/neu-roboflow-yolo", [6, 5, 6], 39, 6, {}),
         ("layouts/neu-yolo-images-first", [11, 6, 0], 36, 6, {}),
         ("layouts/neu-yolo-absolute-paths", [11, 5, 0], 38, 6, {}),

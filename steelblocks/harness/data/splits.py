@@ -72,7 +72,8 @@ def listed_images(place: Path, images: list[Path], index: ImageIndex, problems: 
 def deal(samples: list[Sample], names: list[str]) -> dict[str, list[Sample]]:
     """Deals samples to `names` in turn, class by class, in an order that depends on the files alone.
 
-    Images with the same pixels or the same name stay together. Each counts for the rarest class that it shows.
+    Images with the same pixels or the same name stay together. Each counts for the rarest class that it shows. A
+    class's only image is trained on.
     """
     leaders: dict[str | bytes, str | bytes] = {}
 
@@ -97,7 +98,10 @@ def deal(samples: list[Sample], names: list[str]) -> dict[str, list[Sample]]:
         return max(shown, default=(0, 0)), hashlib.sha256(name.encode(errors="replace")).digest()
 
     ordered = sorted(groups.values(), key=order)
-    dealt = {sample: names[turn % len(names)] for turn, group in enumerate(ordered) for sample in group}
+    dealt = {}
+    for turn, group in enumerate(ordered):
+        only_example = order(group)[0][0] == -1 and turn > 1  # the second turn is validation's, and it needs one
+        dealt |= dict.fromkeys(group, "train" if only_example else names[turn % len(names)])
     return {name: [sample for sample in samples if dealt[sample] == name] for name in names}
 
 
