@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from steelblocks import create_model
 from steelblocks.cli import main
-from steelblocks.harness import export
+from steelblocks.harness import export, images
 from steelblocks.harness.checkpoint import Checkpoint, write_checkpoint
 from tests.onnx_runtime import onnx, operators, run
 from tests.weights import as_if_trained
@@ -48,9 +48,10 @@ def test_the_file_alone_is_enough(tmp_path, capsys, name, channels, switches, fl
     assert (metadata["classes"], metadata["image_size"], metadata["model"]) == (CLASSES, 64, model.config)
     assert metadata["preprocessing"]["channels"] == ("grey" if channels == 1 else "RGB")
     assert metadata["preprocessing"]["divide_16_bit_by"] == 4095
-    images = torch.rand(3, channels, 160, 32)
+    assert metadata["preprocessing"]["pad_value"] == images.FILL / 255
+    x = torch.rand(3, channels, 160, 32)
     with torch.no_grad():
-        assert_close(run(proto, images), model(images), atol=5e-3, rtol=1e-4)
+        assert_close(run(proto, x), model(x), atol=5e-3, rtol=1e-4)
 
 
 def test_a_graph_that_disagrees_is_not_written(weights, tmp_path, monkeypatch, capsys):

@@ -1,0 +1,65 @@
+"""torch.compile, torch.export and both ONNX exporters."""
+
+import io
+
+import pytest
+import torch
+
+from tests.hosts.model import assert_same, every_block, images, step
+from tests.onnx_runtime import export, operators, run
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    yield
+    torch.compiler.reset()
+
+
+def test_compiled_training_step():
+    model, x = every_block(), images()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_same(step(model, x, compiled), step(every_block(), x))
+
+
+@torch.no_grad()
+def test_compiled_inference_keeps_the_kernels_and_takes_any_size():
+    model, graphs = every_block(), []
+
+    def record(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=record)
+    for x in (images(2, 26, 38), images(4, 30, 42)):
+        assert_same(compiled(x), model(x))
+    assert len(graphs) == 1
+    assert "steelblocks.deform_conv" in graphs[0]
+
+
+@torch.no_grad()
+def test_inductor():
+    model, x = every_block(), images()
+    assert_same(torch.compile(model, fullgraph=True)(x), model(x))
+
+
+@torch.no_grad()
+def test_exported_program_needs_no_steelblocks():
+    """Dynamic sizes are left to the ONNX test below, whose exporter starts with torch.export."""
+    model, file = every_block(), io.BytesIO()
+    program = torch.export.export(model, (images(3, 41, 21),))
+    assert not any(str(node.target).startswith("steelblocks") for node in program.graph.nodes)
+    torch.export.save(program, file)
+    file.seek(0)
+    x = images(3, 41, 21)
+    assert_same(torch.export.load(file).module()(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning", "ignore:Constant folding")
+@pytest.mark.parametrize(("dynamo", "opset"), [(True, None), (False, None), (False, 14)])
+@torch.no_grad()
+def test_onnx_on_odd_sizes(dynamo, opset):
+    model = every_block()
+    proto = export(model, (images(2, 26, 38),), dynamo, opset)
+    assert ("DeformConv" in operators(proto)) == (opset is None)
+    for x in (images(1, 23, 39), images(3, 41, 41), images(1, 21, 42), images(1, 3, 9)):
+        assert_same(run(proto, x), model(x))
