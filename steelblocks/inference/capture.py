@@ -54,7 +54,7 @@ class CapturedCall:
         self.device = examples[0].device
         self.inputs = [example.detach().clone() for example in examples]
         self.home = cuda.current_stream(self.device)
-        side = cuda.Stream(self.device)
+        side = cuda.Stream(self.device, priority=-1)  # streams are pooled, and other threads mostly use priority 0
         side.wait_stream(self.home)
         # Autocast's cache of lowered weights is freed when its block ends, so a graph must not read from it.
         uncached = torch.autocast(

@@ -54,7 +54,7 @@ class _Cache:
         self.stamp = self._read_stamp()
 
 
-def _signature(leaves: Sequence[Any]) -> Hashable | None:
+def _signature(leaves: Sequence[Any]) -> tuple[Any, ...] | None:
     """All that a graph fixes about a call with these arguments, or None if no graph can serve it."""
     tensors = [leaf for leaf in leaves if type(leaf) is Tensor]
     if not tensors or (device := tensors[0].device).type != DEVICE_TYPE or needs_grad(*tensors):

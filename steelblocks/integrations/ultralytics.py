@@ -51,8 +51,9 @@ def _build(index: int, row: list[Any], stand_in: Any, width: int) -> nn.Module:
     _, _, name, arguments = row
     block, units = _block(name), []
     *positional, keywords = arguments if arguments and isinstance(arguments[-1], dict) else [*arguments, {}]
+    repeats: Any = stand_in if isinstance(stand_in, nn.Sequential) else [stand_in]
     try:
-        for unit in stand_in if isinstance(stand_in, nn.Sequential) else [stand_in]:
+        for unit in repeats:
             if block in _KEEP_WIDTH:
                 units.append(block(width, *positional, **keywords))
             else:
@@ -75,7 +76,7 @@ def _with_blocks(parse: Callable[..., Any]) -> Callable[..., Any]:
             return parse(d, ch, verbose)
         table = [_stand_in(index, row) if index in ours else row for index, row in enumerate(rows)]
         # The parser sizes a BatchNorm to its input, so one after the last row reveals a layer's width.
-        probes = [[rows[index][0] % index, 1, "nn.BatchNorm2d", []] for index in ours if index > 0]
+        probes: list[Any] = [[rows[index][0] % index, 1, "nn.BatchNorm2d", []] for index in ours if index > 0]
         parsed, saved = parse(d | {"backbone": table, "head": probes}, ch, False)
         layers, measured = list(parsed)[: len(rows)], iter(list(parsed)[len(rows) :])
         for source, *_ in probes:

@@ -61,7 +61,8 @@ class Detector(nn.Module):
     def forward(self, images: Tensor) -> Any:
         if not is_exporting():  # where the checks would fix the sizes of a dynamic graph
             self.check_images(images)
-        x, kept = to_channels_last(images), {}
+        x = to_channels_last(images)
+        kept: dict[int, Tensor] = {}
         for index, (layer, sources) in enumerate(zip(self.model, self.sources, strict=True)):
             x = layer(*(kept[source] for source in sources)) if sources else layer(x)
             if index in self.reread:

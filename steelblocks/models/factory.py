@@ -45,6 +45,7 @@ def create_model(name: str, num_classes: int = 80, in_channels: int = 3, **switc
     if unknown := [switch for switch in switches if switch not in known]:
         raise ValueError(f"unknown switch {unknown[0]!r}; expected one of {', '.join(known)}")
     scale, on = _MODELS[name]
-    chosen = Switches(**(dict.fromkeys(on, True) | switches))
+    family: dict[str, Any] = dict.fromkeys(on, True)
+    chosen = Switches(**(family | switches))
     config = {"name": name, "num_classes": num_classes, "in_channels": in_channels, **chosen.as_json()}
     return Detector(build_layers(scale, chosen, in_channels, num_classes), config)

@@ -5,8 +5,10 @@ import io
 import pytest
 import torch
 
+from steelblocks import create_model, deploy
 from tests.hosts.model import assert_same, every_block, images, step
 from tests.onnx_runtime import export, operators, run
+from tests.weights import as_if_trained
 
 
 @pytest.fixture(autouse=True)
@@ -63,3 +65,11 @@ def test_onnx_on_odd_sizes(dynamo, opset):
     assert ("DeformConv" in operators(proto)) == (opset is None)
     for x in (images(1, 23, 39), images(3, 41, 41), images(1, 21, 42), images(1, 3, 9)):
         assert_same(run(proto, x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning", "ignore:Constant folding")
+def test_a_deployed_detector_exports_too():
+    model = as_if_trained(create_model("efas-yolo-n", 2, dlka=True, lwga=True, repconv=True), images(2, 96, 128))
+    proto, x = export(deploy(model), (images(2, 96, 128),), dynamo=False), images(1, 160, 96)
+    assert "DeformConv" in operators(proto)
+    torch.testing.assert_close(run(proto, x), model(x), atol=5e-3, rtol=1e-4)

@@ -51,7 +51,7 @@ def device(request, monkeypatch):
         stand_in = SimpleNamespace(
             CUDAGraph=RecordedGraph,
             Event=lambda: SimpleNamespace(record=lambda stream: None),
-            Stream=lambda device: stream,
+            Stream=lambda device, priority: stream,
             current_stream=lambda device: stream,
             device=nullcontext,
             stream=nullcontext,
