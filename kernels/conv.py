@@ -1,13 +1,13 @@
 """For inference: torch's convolution, then the bias, the activation and the skip in one pass over its result."""
 
-from typing import Any
+from collections.abc import Sequence
 
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from steelblocks.ops.activation import ACTIVATION_CODES
+from steelblocks.ops.conv import convolve_by_torch
 
 from .activation import activate
 from .tiles import WARPS, load, locate, program_share, store, tile_maps
@@ -27,9 +27,16 @@ def _epilogue(sums, skip, bias, extent, TILE: tl.constexpr, ACTIVATION: tl.const
 
 
 def forward(
-    input: Tensor, weight: Tensor, bias: Tensor | None, skip: Tensor | None, *, activation: str, **window: Any
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    skip: Tensor | None,
+    *,
+    window: Sequence[int],
+    groups: int,
+    activation: str,
 ) -> list[Tensor]:
-    sums = F.conv2d(input, weight, None, **window)
+    sums = convolve_by_torch(input, weight, None, window, groups)
     tiling, views = tile_maps((sums, skip))
     bias = None if bias is None else bias.contiguous()
     _epilogue[tiling.grid](*views, bias, tiling.extent, tiling.tile, ACTIVATION_CODES[activation], num_warps=WARPS)

@@ -14,10 +14,18 @@ def forward(near: Tensor, far: Tensor, weight: Tensor, bias: Tensor) -> list[Ten
 
 
 def backward(
-    grad: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], near: Tensor, far: Tensor, weight: Tensor, bias: Tensor
+    grad: Tensor,
+    extras: Sequence[Tensor],
+    needs: Sequence[bool],
+    near: Tensor,
+    far: Tensor,
+    weight: Tensor,
+    bias: Tensor,
 ) -> list[Tensor | None]:
     n, channels, height, width = near.shape
     grad_near, grad_far = empty_image(n, channels, height, width), empty_image(n, channels, height, width)
     parameters = empty(weight.numel() + 2)
-    native.blend_backward(image(near), image(far), dense(weight), extras[0], image(grad), grad_near, grad_far, parameters)
+    native.blend_backward(
+        image(near), image(far), dense(weight), extras[0], image(grad), grad_near, grad_far, parameters
+    )
     return [grad_near, grad_far, parameters[:-2].view(weight.shape), parameters[-2:]]

@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -7,7 +6,7 @@ from torch import Tensor
 from steelblocks.cpu import native
 from steelblocks.cpu.tensors import dense, empty_image, flat, image, restore
 from steelblocks.ops.activation import ACTIVATION_CODES
-from steelblocks.ops.window import flatten, output_size
+from steelblocks.ops.window import output_shape
 
 
 def forward(
@@ -16,13 +15,13 @@ def forward(
     bias: Tensor | None,
     skip: Tensor | None,
     *,
+    window: Sequence[int],
     groups: int,
     activation: str,
-    **window: Any,
 ) -> list[Tensor]:
-    result = empty_image(input.shape[0], weight.shape[0], *output_size(input, weight, **window))
+    result = empty_image(*output_shape(input.shape, weight.shape, window))
     native.conv_forward(
-        image(input), flat(weight), dense(bias), image(skip), result, ACTIVATION_CODES[activation], *flatten(**window)
+        image(input), flat(weight), dense(bias), image(skip), result, ACTIVATION_CODES[activation], *window
     )
     return [restore(result, input)]
 
@@ -36,9 +35,9 @@ def backward(
     bias: Tensor | None,
     skip: Tensor | None,
     *,
+    window: Sequence[int],
     groups: int,
     activation: str,
-    **window: Any,
 ) -> list[Tensor | None]:
     if activation != "none":
         raise NotImplementedError(
@@ -49,8 +48,8 @@ def backward(
     if needs[0]:
         n, channels, height, width = input.shape
         grad_input = empty_image(n, channels, height, width)
-        native.conv_input_grad(grad, weight, grad_input, *flatten(**window))
+        native.conv_input_grad(grad, weight, grad_input, *window)
     if needs[1]:
         grad_weight = torch.empty_like(weight)
-        native.conv_weight_grad(image(input), grad, grad_weight, *flatten(**window))
+        native.conv_weight_grad(image(input), grad, grad_weight, *window)
     return [grad_input, grad_weight, grad.sum((0, 2, 3)) if needs[2] else None, grad]

@@ -25,7 +25,13 @@ def forward(*tensors: Any, eps: float, out_eps: float, gated: bool) -> list[Tens
 
 
 def backward(
-    grad: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], *tensors: Any, eps: float, out_eps: float, gated: bool
+    grad: Tensor,
+    extras: Sequence[Tensor],
+    needs: Sequence[bool],
+    *tensors: Any,
+    eps: float,
+    out_eps: float,
+    gated: bool,
 ) -> list[Tensor | None]:
     parts, layers = parts_and_layers(tensors)
     parts_needed, needed = parts_and_layers(needs)

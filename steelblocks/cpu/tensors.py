@@ -11,13 +11,20 @@ from steelblocks.layout import is_channels_last
 _CPU = torch.device("cpu")
 
 
+def _with_huge_pages(x: Tensor) -> Tensor:
+    """Filling a large, fresh tensor otherwise costs more in page faults than in arithmetic."""
+    if x.nbytes >= 4 << 20:
+        native.prefer_huge_pages(x)
+    return x
+
+
 def empty(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device=_CPU)
+    return _with_huge_pages(torch.empty(shape, dtype=torch.float32, device=_CPU))
 
 
 def empty_image(n: int, channels: int, height: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
     strides = (height * width * channels, 1, width * channels, channels)
-    return torch.empty_strided((n, channels, height, width), strides, dtype=dtype, device=_CPU)
+    return _with_huge_pages(torch.empty_strided((n, channels, height, width), strides, dtype=dtype, device=_CPU))
 
 
 @overload
@@ -56,7 +63,7 @@ def flat(x: Tensor) -> Tensor:
 
 def restore(result: Tensor, like: Tensor) -> Tensor:
     """A kernel's channels-last result in the memory format of `like`."""
-    return result if is_channels_last(like) else _copy(result, result.new_empty(result.shape))
+    return result if is_channels_last(like) else _copy(result, _with_huge_pages(result.new_empty(result.shape)))
 
 
 def _copy(source: Tensor, destination: Tensor) -> Tensor:

@@ -6,17 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from steelblocks.nn.joined import Joined
-from steelblocks.ops import joined_conv
-from steelblocks.ops.conv import conv2d
+from steelblocks.ops import conv, joined_conv
 
 
-def pack(conv: Any) -> None:
+def pack(layer: Any) -> None:
     """Lays a convolution's weight out as its device's kernel reads it. It keeps its shape, so no copy can go stale."""
-    weight = conv.weight.data
+    weight = layer.weight.data
     if weight.is_cpu and weight.dtype == torch.float32:
-        conv.weight.data = weight.permute(2, 3, 1, 0).contiguous().permute(3, 2, 0, 1)
+        layer.weight.data = weight.permute(2, 3, 1, 0).contiguous().permute(3, 2, 0, 1)
     else:
-        conv.weight.data = weight.contiguous(memory_format=torch.channels_last)
+        layer.weight.data = weight.contiguous(memory_format=torch.channels_last)
 
 
 class FoldedConv(nn.Module):
@@ -26,7 +25,7 @@ class FoldedConv(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(weight.to(like.weight.dtype), requires_grad=False)
         self.bias = nn.Parameter(bias.to(like.weight.dtype), requires_grad=False)
-        self.geometry: tuple[Any, ...] = (like.stride, like.padding, like.dilation, like.groups)
+        self.window, self.groups = (*like.stride, *like.padding, *like.dilation), like.groups
         self.activation = activation
         pack(self)
 
@@ -35,12 +34,13 @@ class FoldedConv(nn.Module):
             return joined_conv.operation(*x.parts, self.weight, self.bias, scales=x.scales, activation=self.activation)[
                 0
             ]
-        stride, padding, dilation, groups = self.geometry
-        return conv2d(x, self.weight, self.bias, stride, padding, dilation, groups, self.activation, skip)
+        return conv.operation(
+            x, self.weight, self.bias, skip, window=self.window, groups=self.groups, activation=self.activation
+        )[0]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         pack(super()._apply(*args, **kwargs))
         return self
 
     def extra_repr(self) -> str:
-        return f"weight={tuple(self.weight.shape)}, stride={self.geometry[0]}, activation={self.activation!r}"
+        return f"weight={tuple(self.weight.shape)}, stride={self.window[:2]}, activation={self.activation!r}"

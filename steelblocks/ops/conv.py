@@ -14,7 +14,7 @@ from torch import Tensor
 from steelblocks.layout import empty_map
 from steelblocks.ops.activation import ACTIVATIONS
 from steelblocks.ops.operation import Operation, needs_grad
-from steelblocks.ops.window import output_size
+from steelblocks.ops.window import output_shape
 
 
 def add_epilogue(sums: Tensor, activation: str, skip: Tensor | None) -> Tensor:
@@ -22,22 +22,29 @@ def add_epilogue(sums: Tensor, activation: str, skip: Tensor | None) -> Tensor:
     return result if skip is None else result + skip
 
 
+def convolve_by_torch(input: Tensor, weight: Tensor, bias: Tensor | None, window: Sequence[int], groups: int) -> Tensor:
+    return F.conv2d(input, weight, bias, window[0:2], window[2:4], window[4:6], groups)
+
+
 def reference(
-    input: Tensor, weight: Tensor, bias: Tensor | None, skip: Tensor | None, *, activation: str, **window: Any
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    skip: Tensor | None,
+    *,
+    window: Sequence[int],
+    groups: int,
+    activation: str,
 ) -> list[Tensor]:
-    return [add_epilogue(F.conv2d(input, weight, bias, **window), activation, skip)]
+    return [add_epilogue(convolve_by_torch(input, weight, bias, window, groups), activation, skip)]
 
 
-def result_shape(input: Tensor, weight: Tensor, *, groups: int, activation: str, **window: Any) -> tuple[int, ...]:
-    return input.shape[0], weight.shape[0], *output_size(input, weight, **window)
+def _outputs(input: Tensor, weight: Tensor, *_: Tensor | None, window: Sequence[int], **options: Any) -> list[Tensor]:
+    return [empty_map(input, *output_shape(input.shape, weight.shape, window))]
 
 
-def _outputs(input: Tensor, weight: Tensor, *_: Tensor | None, **options: Any) -> list[Tensor]:
-    return [empty_map(input, *result_shape(input, weight, **options))]
-
-
-def _flops(input: Tensor, weight: Tensor, *_: Tensor | None, **options: Any) -> int:
-    n, _channels, height, width = result_shape(input, weight, **options)
+def _flops(input: Tensor, weight: Tensor, *_: Tensor | None, window: Sequence[int], **options: Any) -> int:
+    n, _channels, height, width = output_shape(input.shape, weight.shape, window)
     return 2 * n * height * width * weight.numel()
 
 
@@ -50,36 +57,38 @@ def takes_fp32(*tensors: Tensor | None) -> bool:
 
 
 def _supports(
-    backend: str, input: Tensor, weight: Tensor, bias: Tensor | None, skip: Tensor | None, **options: Any
+    backend: str,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    skip: Tensor | None,
+    *,
+    window: Sequence[int],
+    groups: int,
+    activation: str,
 ) -> bool:
     """Wrong arguments go to torch, for its error messages."""
-    if input.dim() != 4:
+    sizes, filters = input.shape, weight.shape
+    if len(sizes) != 4 or sizes[1] != filters[1] * groups:
         return False
-    shape, groups = result_shape(input, weight, **options), options["groups"]
+    if activation != "none" and needs_grad(input, weight, bias, skip):  # the kernels do not keep its input
+        return False
     if backend == "cpu":
-        suits = takes_fp32(input, weight, bias, skip) and (groups == 1 or groups == input.shape[1] == shape[1])
-    else:
-        suits = (options["activation"] != "none" or skip is not None) and not needs_grad(input, weight, bias, skip)
-        suits = suits and not torch.is_autocast_enabled("cpu" if input.is_cpu else "cuda")
-    return (
-        suits
-        and input.shape[1] == weight.shape[1] * groups
-        and shape[1] > 0
-        and shape[2] > 0
-        and shape[3] > 0
-        and (bias is None or (bias.shape == shape[1:2] and bias.device == input.device))
-        and (skip is None or (skip.shape, skip.dtype, skip.device) == (shape, input.dtype, input.device))
-    )
+        if not (takes_fp32(input, weight, bias, skip) and (groups == 1 or groups == sizes[1] == filters[0])):
+            return False
+    elif (
+        (activation == "none" and skip is None)
+        or needs_grad(input, weight, bias, skip)
+        or torch.is_autocast_enabled("cpu" if input.is_cpu else "cuda")
+        or any(t is not None and (t.dtype, t.device) != (input.dtype, input.device) for t in (bias, skip))
+    ):
+        return False
+    shape = output_shape(sizes, filters, window)
+    fits = (bias is None or bias.numel() == shape[1]) and (skip is None or skip.shape == shape)
+    return fits and shape[1] > 0 and shape[2] > 0 and shape[3] > 0
 
 
-operation = Operation(
-    "conv",
-    "int[] stride, int[] padding, int[] dilation, int groups, str activation",
-    reference,
-    _outputs,
-    _supports,
-    _flops,
-)
+operation = Operation("conv", "int[] window, int groups, str activation", reference, _outputs, _supports, _flops)
 
 
 def conv2d(
@@ -93,16 +102,7 @@ def conv2d(
     activation: str = "none",
     skip: Tensor | None = None,
 ) -> Tensor:
-    if activation != "none" and needs_grad(input, weight, bias, skip):  # saving the sums beats recomputing them
+    if activation != "none" and needs_grad(input, weight, bias, skip):
         return add_epilogue(conv2d(input, weight, bias, stride, padding, dilation, groups), activation, skip)
-    return operation(
-        input,
-        weight,
-        bias,
-        skip,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        activation=activation,
-    )[0]
+    window = (*stride, *padding, *dilation)
+    return operation(input, weight, bias, skip, window=window, groups=groups, activation=activation)[0]

@@ -10,7 +10,7 @@ from torch import Tensor
 from steelblocks.layout import empty_map, is_exporting, untraced
 from steelblocks.ops import deform_conv_onnx
 from steelblocks.ops.operation import Operation, autocast
-from steelblocks.ops.window import LIMIT, IntPair, is_depthwise, output_size, pair, tap_positions
+from steelblocks.ops.window import LIMIT, IntPair, flatten, is_depthwise, output_shape, pair, tap_positions
 
 
 def _coordinates(shift: Tensor, grid: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -106,7 +106,7 @@ def _check(
     padded = height + 2 * window["padding"][0], width + 2 * window["padding"][1]
     if not is_exporting() and (padded[0] > LIMIT or padded[1] > LIMIT):  # a dynamic size must stay unbounded
         raise ValueError(f"a side of the padded input may be {LIMIT} at most, got {height}×{width} and its padding")
-    size = output_size(input, weight, **window)
+    size = output_shape(input.shape, weight.shape, flatten(**window))[2:]
     if size[0] < 1 or size[1] < 1:
         raise ValueError(
             f"expected an output of at least 1×1, but the {height}×{width} input gives {size[0]}×{size[1]}"

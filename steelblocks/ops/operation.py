@@ -28,7 +28,7 @@ Tensors = Sequence[Tensor | None]
 
 _LIBRARY = torch.library.Library("steelblocks", "DEF")
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 
 
 def is_transformed() -> bool:
@@ -38,11 +38,15 @@ def is_transformed() -> bool:
 
 def _observed(tensors: Tensors) -> bool:
     """True if a tracer, a counter or a tensor subclass must see the registered operator. Others skip its cost."""
-    return torch._C._len_torch_dispatch_stack() > 0 or any(type(t) not in _PLAIN_TYPES for t in tensors)
+    return torch._C._len_torch_dispatch_stack() > 0 or not _PLAIN_TYPES.issuperset(map(type, tensors))
+
+
+def _on_current_device(x: Tensor) -> bool:
+    return not x.is_cuda or x.get_device() == torch.cuda.current_device()
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    return torch.is_grad_enabled() and True in [t is not None and t.requires_grad for t in tensors]
 
 
 def no_grad_needed(backend: str, *tensors: Tensor | None, **options: Any) -> bool:
@@ -109,7 +113,7 @@ class Operation:
         """The back end that would serve this call."""
         if first.dtype not in _KERNEL_DTYPES or is_exporting() or is_transformed() or first.numel() == 0:
             return "reference"
-        for name in backends.candidates(backends.choice.name, first.device.type, self.name):
+        for name in backends.candidates(backends.choice.name, "cpu" if first.is_cpu else first.device.type, self.name):
             if self.supports is None or self.supports(name, first, *others, **options):
                 return name
         return "reference"
@@ -131,12 +135,14 @@ class Operation:
 
     def _forward(self, tensors: Sequence[Any], backend: str, **options: Any) -> list[Tensor]:
         first = tensors[0]
-        with torch.cuda.device_of(first):
-            result, *extras = backends.kernels_of(backend, self.name).forward(*tensors, **options)
-        layout = memory_format(first)
+        if not _on_current_device(first):
+            with torch.cuda.device_of(first):
+                return self._forward(tensors, backend, **options)
+        outputs = backends.kernels_of(backend, self.name).forward(*tensors, **options)
+        result, layout = outputs[0], memory_format(first)
         if result.dim() == 4 and (result.dtype != first.dtype or not result.is_contiguous(memory_format=layout)):
-            result = result.to(first.dtype, memory_format=layout, copy=True)
-        return [result, *extras]
+            outputs[0] = result.to(first.dtype, memory_format=layout, copy=True)
+        return outputs
 
     def _forward_fake(self, tensors: Tensors, backend: str, **options: Any) -> list[Tensor]:
         return self.outputs(*tensors, **options)
@@ -153,8 +159,10 @@ class Operation:
     def _kernel_gradients(
         self, grad: Tensor, extras: Tensors, needs: Sequence[bool], tensors: Tensors, backend: str, **options: Any
     ) -> list[Tensor]:
-        with torch.cuda.device_of(grad):
-            grads = backends.kernels_of(backend, self.name).backward(grad, extras, needs, *tensors, **options)
+        if not _on_current_device(grad):
+            with torch.cuda.device_of(grad):
+                return self._kernel_gradients(grad, extras, needs, tensors, backend, **options)
+        grads = backends.kernels_of(backend, self.name).backward(grad, extras, needs, *tensors, **options)
         return [g for g, need in zip(grads, needs, strict=True) if need]
 
     def _backward(self, grad: Tensor, *args: Any, **options: Any) -> list[Tensor]:

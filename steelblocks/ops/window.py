@@ -16,15 +16,12 @@ def pair(name: str, value: IntPair, minimum: int) -> list[int]:
     return values
 
 
-def output_size(
-    input: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
-) -> tuple[int, int]:
-    _, _, height, width = input.shape
-    _, _, rows, columns = weight.shape
-    return (
-        (height + 2 * padding[0] - dilation[0] * (rows - 1) - 1) // stride[0] + 1,
-        (width + 2 * padding[1] - dilation[1] * (columns - 1) - 1) // stride[1] + 1,
-    )
+def output_shape(input: Sequence[int], weight: Sequence[int], window: Sequence[int]) -> tuple[int, int, int, int]:
+    """From the two shapes, and the six integers that `flatten` gives."""
+    stride_y, stride_x, padding_y, padding_x, dilation_y, dilation_x = window
+    height = (input[2] + 2 * padding_y - dilation_y * (weight[2] - 1) - 1) // stride_y + 1
+    width = (input[3] + 2 * padding_x - dilation_x * (weight[3] - 1) - 1) // stride_x + 1
+    return input[0], weight[0], height, width
 
 
 def flatten(stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...]:

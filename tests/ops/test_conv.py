@@ -15,7 +15,8 @@ from tests.maps import LAYOUTS, assert_all_close, feature_map, result_and_gradie
 
 
 def equals_torch(input, weight, bias, **window):
-    assert conv.operation.backend(input, weight, bias, None, activation="none", **window) == "cpu"
+    options = {"window": (*window["stride"], *window["padding"], *window["dilation"]), "groups": window["groups"]}
+    assert conv.operation.backend(input, weight, bias, None, activation="none", **options) == "cpu"
     expected = result_and_gradients(partial(F.conv2d, **window), *widened(input, weight, bias))
     assert_all_close(result_and_gradients(partial(conv2d, **window), input, weight, bias), expected)
 
