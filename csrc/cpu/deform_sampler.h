@@ -37,13 +37,6 @@ struct Deformation {
   static void write(const Flat& to, Index image, Range channels, Range pixels, const float* from, Index channel_step, Index pixel_step);
 };
 
-// Calls body(group, part) for each group of `size` channels that meets `channels`.
-template <class Body>
-SB_INLINE void for_groups(Range channels, Index size, Body body) {
-  for (Index group = channels.begin / size; group * size < channels.end; ++group)
-    body(group, Range{std::max(channels.begin, group * size), std::min(channels.end, (group + 1) * size)});
-}
-
 // Calls body(vectors, lanes) for a run of up to kSlabChannels channels; lanes(v) is how much of vector v is in use.
 template <class Body>
 SB_INLINE void with_vectors(Index channels, Body body) {
@@ -120,7 +113,7 @@ inline void load_filters(const Deformation& d, Range channels, float* to) {
 // Calls body(image, pixels) for each image's part of a run of the batch's output pixels.
 template <class Body>
 SB_INLINE void for_images(const Deformation& d, Range run, Body body) {
-  if (run.size()) for_groups(run, d.pixels, [&](Index image, Range part) {
+  for_groups(run, d.pixels, [&](Index image, Range part) {
     body(image, Range{part.begin - image * d.pixels, part.end - image * d.pixels});
   });
 }

@@ -52,4 +52,11 @@ SB_INLINE void for_blocks(Range pixels, Index size, Body body) {
   for (Index first = pixels.begin; first < pixels.end; first += size) body(Range{first, std::min(pixels.end, first + size)});
 }
 
+// Calls body(group, part) for each group of `size` indices that meets `run`.
+template <class Body>
+SB_INLINE void for_groups(Range run, Index size, Body body) {
+  for (Index group = run.begin / size; run.size() > 0 && group * size < run.end; ++group)
+    body(group, Range{std::max(run.begin, group * size), std::min(run.end, (group + 1) * size)});
+}
+
 }  // namespace sb

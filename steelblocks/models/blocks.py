@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steelblocks.nn.conv import ConvBnAct
 from steelblocks.nn.joined import Joined
 from steelblocks.nn.repconv import RepConv
+from steelblocks.ops import head_attention
 from steelblocks.ops.pool_pyramid import pool_pyramid
 
 
@@ -104,21 +104,13 @@ class Attention(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.heads = channels // 64
         self.qkv = ConvBnAct(channels, 2 * channels, activation="none")
         self.proj = ConvBnAct(channels, channels, activation="none")
         self.pe = ConvBnAct(channels, channels, 3, groups=channels, activation="none")
 
     def forward(self, x: Tensor) -> Tensor:
-        n, channels, height, width = x.shape
-
-        def as_map(heads: Tensor) -> Tensor:
-            return heads.transpose(1, 2).reshape(n, height, width, channels).permute(0, 3, 1, 2)
-
-        heads = self.qkv(x).permute(0, 2, 3, 1).reshape(n, height * width, self.heads, 128).transpose(1, 2)
-        query, key, value = heads.split([32, 32, 64], 3)
-        attended = F.scaled_dot_product_attention(query, key, value)
-        return self.proj(self.pe(as_map(value), as_map(attended)), x)
+        heads = self.qkv(x)
+        return self.proj(self.pe(head_attention.values(heads), head_attention.operation(heads)[0]), x)
 
 
 class PSABlock(nn.Module):

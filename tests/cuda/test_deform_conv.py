@@ -9,7 +9,7 @@ import torch
 
 from steelblocks import deform_conv2d
 from steelblocks.ops.deform_conv import operation
-from steelblocks.ops.window import output_size
+from steelblocks.ops.window import flatten, output_shape
 
 pytestmark = [] if "STEELBLOCKS_CUDA_EMULATOR" in os.environ else pytest.mark.gpu
 
@@ -21,7 +21,7 @@ def problem(device, shape=(1, 8, 4, 5), groups=1, kernel=(3, 3), stride=(1, 1), 
     """Offsets are multiples of 1/8, so some are whole, and every precision agrees on the pixels around them."""
     window = {"stride": stride, "padding": padding, "dilation": dilation}
     x, weight = torch.randn(shape), torch.randn(shape[1], 1, *kernel)
-    mask = torch.rand(shape[0], groups * math.prod(kernel), *output_size(x, weight, **window))
+    mask = torch.rand(shape[0], groups * math.prod(kernel), *output_shape(x.shape, weight.shape, flatten(**window))[2:])
     offset = (12 * torch.randn_like(mask.repeat(1, 2, 1, 1))).round() / 8
     tensors = dict(zip(NAMES, (x, offset, weight, torch.randn(shape[1]), mask), strict=True))
     return {name: t.to(device) for name, t in tensors.items()}, window

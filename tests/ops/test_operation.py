@@ -47,7 +47,14 @@ def test_opcheck(layout):
     # One call of each operator for each number of tensors given to it.
     last = {(call[0], sum(t is not None for t in call[1][-2])): call for call in calls.ours}
     names = {"conv", "deform_conv", "gate", "norm_act"}
-    expected = {*names, *(f"{name}_backward" for name in names), "decode", "joined_conv", "pool_pyramid"}
+    expected = {
+        *names,
+        *(f"{name}_backward" for name in names),
+        "decode",
+        "head_attention",
+        "joined_conv",
+        "pool_pyramid",
+    }
     assert {operator.name().removeprefix("steelblocks::") for operator, _, _ in last.values()} == expected
     for operator, args, kwargs in last.values():
         backward = operator.name().endswith("backward")

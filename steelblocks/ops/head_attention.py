@@ -1,0 +1,44 @@
+"""YOLO11's self-attention over all positions. The kernel is for inference.
+
+Each head owns 128 channels of the input: 32 of query, 32 of key and 64 of value. It gives 64 channels of the result.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from steelblocks.layout import empty_map
+from steelblocks.ops.operation import Operation, no_grad_needed
+
+WIDTHS = (32, 32, 64)
+
+
+def _split(x: Tensor) -> tuple[Tensor, ...]:
+    n, channels, height, width = x.shape
+    heads = x.permute(0, 2, 3, 1).reshape(n, height * width, channels // sum(WIDTHS), sum(WIDTHS))
+    return heads.transpose(1, 2).split(list(WIDTHS), 3)
+
+
+def _as_map(heads: Tensor, like: Tensor) -> Tensor:
+    n, channels, height, width = like.shape
+    return heads.transpose(1, 2).reshape(n, height, width, channels // 2).permute(0, 3, 1, 2)
+
+
+def values(x: Tensor) -> Tensor:
+    """The heads' values, laid out as the result is."""
+    return _as_map(_split(x)[2], x)
+
+
+def reference(x: Tensor) -> list[Tensor]:
+    query, key, value = _split(x)
+    return [_as_map(F.scaled_dot_product_attention(query, key, value), x)]
+
+
+def _outputs(x: Tensor) -> list[Tensor]:
+    return [empty_map(x, x.shape[0], x.shape[1] // 2, *x.shape[2:])]
+
+
+def _flops(x: Tensor) -> int:
+    return 2 * x.numel() // sum(WIDTHS) * x.shape[2] * x.shape[3] * (WIDTHS[0] + WIDTHS[2])
+
+
+operation = Operation("head_attention", "", reference, _outputs, no_grad_needed, _flops)

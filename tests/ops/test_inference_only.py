@@ -1,0 +1,48 @@
+"""The CPU kernels that have no backward pass."""
+
+import math
+
+import pytest
+import torch
+
+from steelblocks import use_backend
+from steelblocks.ops import decode, head_attention, joined_conv
+from steelblocks.ops.pool_pyramid import pool_pyramid
+from tests.maps import LAYOUTS, assert_all_close, feature_map, widened
+
+
+def equals_reference(function, *args, **options):
+    with use_backend("reference"):
+        expected = function(*widened(*args), **options)
+    assert_all_close(function(*args, **options), expected)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_joined_conv(instruction_set, layout):
+    parts = [
+        feature_map(2, c, 30 // s, 18 // s, layout=layout, grad=False) for c, s in ((19, 2), (32, 1), (5, 3), (1, 1))
+    ]
+    weight, bias = torch.randn(37, 57, 1, 1), torch.randn(37)
+    equals_reference(joined_conv.operation, *parts, weight, bias, scales=[2, 1, 3, 1], activation="silu")
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 7), (21, 16)])
+def test_pool_pyramid(instruction_set, size):
+    x = feature_map(2, 21, *size, layout="sliced", grad=False)
+    x[1, 3, 0, 0], x[0, 2] = math.nan, -math.inf
+    with use_backend("reference"):
+        expected = pool_pyramid(x)
+    torch.testing.assert_close(pool_pyramid(x), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_decode(instruction_set, dtype):
+    maps = [
+        feature_map(2, c, *size, dtype=dtype, spread=30, grad=False) for c in (64, 19) for size in ((9, 11), (1, 1))
+    ]
+    equals_reference(decode.operation, *maps, strides=[8, 16])
+
+
+@pytest.mark.parametrize("size", [(1, 1), (5, 7), (13, 11)])
+def test_head_attention(instruction_set, size):
+    equals_reference(head_attention.operation, feature_map(2, 256, *size, layout="sliced", spread=2, grad=False))
