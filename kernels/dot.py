@@ -11,7 +11,7 @@ _UPCAST = tl.constexpr(INTERPRETING)  # the interpreter multiplies bf16 as if it
 
 def conv_precision() -> str:
     """`PRECISION` for a product that stands in for a convolution: TF32 if torch lets cuDNN use it."""
-    return "tf32" if torch.backends.cudnn.conv.fp32_precision == "tf32" else "tf32x3"
+    return "tf32" if torch.backends.cudnn.conv.fp32_precision == "tf32" else "tf32x3"  # type: ignore[attr-defined]
 
 
 def matmul_precision() -> str:

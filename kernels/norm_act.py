@@ -36,9 +36,9 @@ def _saved_terms(maps, norms, statistics, channel, CHANNELS: tl.constexpr):
     for index in tl.static_range(len(maps)):
         variance = _row(statistics + (2 * index + 1) * CHANNELS, channel, CHANNELS)
         inverse = tl.rsqrt(variance + norms[index][4])
-        means += (_row(statistics + 2 * index * CHANNELS, channel, CHANNELS),)
-        inverses += (inverse,)
-        scales += (inverse * _row(norms[index][0], channel, CHANNELS),)
+        means += (_row(statistics + 2 * index * CHANNELS, channel, CHANNELS),)  # type: ignore[assignment]
+        inverses += (inverse,)  # type: ignore[assignment]
+        scales += (inverse * _row(norms[index][0], channel, CHANNELS),)  # type: ignore[assignment]
         bias += _row(norms[index][1], channel, CHANNELS)
     return means, inverses, scales, bias
 
@@ -72,7 +72,7 @@ def _inner_gradient(grad, maps, place, means, scales, bias, KIND: tl.constexpr):
     centred = ()
     total = tl.broadcast_to(bias[None, :], place[3].shape)
     for index in tl.static_range(len(maps)):
-        centred += (load(maps[index], place) - means[index][None, :],)
+        centred += (load(maps[index], place) - means[index][None, :],)  # type: ignore[assignment]
         total += centred[index] * scales[index][None, :]
     return tl.where(place[3], load(grad, place) * slope(total, KIND), 0.0), centred
 

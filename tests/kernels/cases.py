@@ -88,17 +88,20 @@ def _strict_kernels():
 
         return allocate_nan
 
+    def counted(kernel, grid):
+        launches.append(kernel)
+        return with_grid(kernel, grid)
+
     interface = triton.runtime.KernelInterface
+    launches, with_grid = [], interface.__getitem__
     with contextlib.ExitStack() as stack:
         for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
             stack.enter_context(mock.patch.object(owner, name, poisoned(getattr(owner, name))))
-        launches = stack.enter_context(
-            mock.patch.object(interface, "__getitem__", autospec=True, side_effect=interface.__getitem__)
-        )
+        stack.enter_context(mock.patch.object(interface, "__getitem__", counted))
         stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
         stack.enter_context(use_backend("triton"))
         yield
-    assert launches.called, "no Triton kernel was launched"
+    assert launches, "no Triton kernel was launched"
 
 
 def _build(case, device):
@@ -216,22 +219,25 @@ def checks_of(cases):
     return test_interpreted, test_on_gpu, test_compiled
 
 
-def _call_test(module, name, arguments):
+def _call_test(module, name, arguments, strict):
     torch.manual_seed(0)
     try:
-        with _strict_kernels():
+        with _strict_kernels() if strict else use_backend("triton"):
             getattr(importlib.import_module(module), name).__wrapped__(**arguments)
     except pytest.fail.Exception as failure:  # which cannot be pickled
         raise AssertionError(failure.msg) from None
 
 
-def on_triton(test):
+def on_triton(test, strict=True):
     """Runs `test(device, ...)` on the Triton back end: in the interpreter with "cpu", and on a GPU with "cuda"."""
 
     @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
     @functools.wraps(test)
     def run(**arguments):
         call = functools.partial(call_in, "interpreter", _call_test) if arguments["device"] == "cpu" else _call_test
-        call(test.__module__, test.__name__, arguments)
+        call(test.__module__, test.__name__, arguments, strict)
 
     return run
+
+
+traced_on_triton = functools.partial(on_triton, strict=False)  # for torch's tracers, which must see its own functions
