@@ -3,7 +3,6 @@ import functools
 import torch
 
 from steelblocks import DLKA, deform_conv2d
-from steelblocks.ops.window import output_size, pair
 from tests.kernels.cases import Case, Limits, checks_of, feature_map, laid_out
 
 NAMES = ("input", "offset", "weight", "bias", "mask")
@@ -39,7 +38,8 @@ def problem(
     window = {"stride": stride, "padding": padding, "dilation": dilation}
     input, others = feature_map(*shape, dtype=dtype, layout=layout), others or dtype
     weight = (torch.randn(outputs, channels // groups, *kernel) / 4).to(others)
-    size = output_size(input, weight, *(pair(name, value, 0) for name, value in window.items()))
+    blank = torch.empty(1, 1, *shape[2:], device="meta"), torch.empty(1, 1, *kernel, device="meta")
+    size = torch.conv2d(*blank, **window).shape[2:]
     taps = offset_groups * kernel[0] * kernel[1]
     offset = laid_out(((torch.randn(n, 2 * taps, *size) * 1.5 / step).round() * step).to(others), layout)
     bias = None if plain else torch.randn(2 * outputs, dtype=others)[::2]
