@@ -37,9 +37,8 @@ class _Passes(Stem):
         super().__init__(image, tensors, norms)
         self.images, _, height, width = image.shape
         self.area, self.cells = height * width, self.result_shape[2] * self.result_shape[3]
-        self.arguments = Arguments(
-            image, *image.stride(), height, width, *self.result_shape[2:], self.texture, self.mix, norms
-        )
+        geometry = *image.stride(), height, width, *self.result_shape[2:]
+        self.arguments = Arguments._make((image, *geometry, self.texture, self.mix, norms))
         by_tap = self.reduce.permute(2, 3, 0, 1)
         self.by_tap = by_tap.to(image.dtype, memory_format=torch.contiguous_format, copy=True)
 
