@@ -47,8 +47,9 @@ def _fold(module: Any, done: dict[nn.Module, nn.Module]) -> nn.Module:
             module._modules[name] = _fold(child, done)
     if type(module) is nn.Sequential:
         for index in range(len(module) - 1):
-            if is_plain(module[index], nn.Conv2d) and _can_fold(module[index + 1]):
-                module[index], module[index + 1] = fuse_conv_bn_eval(module[index], module[index + 1]), nn.Identity()
+            pair: Any = module[index], module[index + 1]
+            if is_plain(pair[0], nn.Conv2d) and _can_fold(pair[1]):
+                module[index], module[index + 1] = fuse_conv_bn_eval(*pair), nn.Identity()
     elif isinstance(module, DLKA):
         for conv in filter(is_ordinary, module.modules()):
             pack(conv)

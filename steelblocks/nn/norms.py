@@ -72,13 +72,15 @@ def normalise(
     first = inputs[0]
     if not is_exporting() and all(is_fusable(norm) for norm in norms):
         fused_skip = skip if skip is not None and (skip.dtype, skip.shape) == (first.dtype, first.shape) else None
-        tensors = [t for x, norm in zip(inputs, norms, strict=True) for t in (x.to(first.dtype), *norm_tensors(norm))]
+        tensors: list[Any] = [
+            t for x, norm in zip(inputs, norms, strict=True) for t in (x.to(first.dtype), *norm_tensors(norm))
+        ]
         options = {"eps": [norm.eps for norm in norms], "activation": activation}
         if norm_act.operation.backend(first) != "reference":
-            result, statistics = norm_act.operation(tensors[0], *tensors[1:], fused_skip, **options)
+            result, statistics = norm_act.operation(*tensors, fused_skip, **options)
             for index, norm in enumerate(norms):
                 if uses_batch(norm):
                     track(norm, statistics[index], first.numel() // first.shape[1])
-            return result if skip is fused_skip else result + skip
+            return result if skip is None or skip is fused_skip else result + skip
     total, *others = [norm(x) for x, norm in zip(inputs, norms, strict=True)]
     return add_epilogue(sum(others, total), activation, skip)
