@@ -205,7 +205,7 @@ def checks_of(cases):
         call_in("interpreter", _interpret, request.module.__name__, name)
 
     @pytest.mark.gpu
-    @pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+    @pytest.mark.parametrize("case", [pytest.param(c, id=c.name, marks=[pytest.mark.large] * c.large) for c in cases])
     def test_on_gpu(case):
         compare(case, "cuda")
 
