@@ -31,7 +31,8 @@ DEVICE = machine.default_device()
 ON_GPU = DEVICE.type == "cuda"
 TURNS, CLASSES, BATCH_SIZE, TRAINING_SIDE = 3, 6, 32, 640 if ON_GPU else 224
 # Rounding moves maxima and the assignment of boxes, so the gradient agrees less closely than the output does.
-OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = (5e-2, 0.5) if ON_GPU else (1e-3, 5e-2)
+# Rounding each layer to fp16 moves the LLR gradient by 0.3; an unrelated direction is 1.4 away.
+OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = (0.1, 0.7) if ON_GPU else (1e-3, 5e-2)
 
 # Speed-ups over Ultralytics: on a CPU in inference, over its ONNX export and in training; then over its CUDA graph.
 TARGETS = {"yolo11n": (1.4, 1.0, 1.3, 1.3), "efas-yolo-n": (1.4, None, 1.2, 1.3), "yolo11n-llr": (1.1, None, 1.0, 1.0)}

@@ -18,7 +18,7 @@ Step = Callable[[], list[Tensor]]
 
 # The largest relative error of a result, and of a gradient. Gradients jump where a sample crosses a pixel's edge or a
 # maximum changes place, which rounding alone can bring about.
-TOLERANCES = {torch.float32: (1e-4, 1e-2), torch.float16: (2e-2, 2e-1)}
+TOLERANCES = {torch.float32: (1e-4, 1e-2), torch.float16: (5e-3, 2e-1)}
 
 
 class WrongResultError(RuntimeError):

@@ -1,6 +1,5 @@
 """Depthwise deformable convolution in CUDA C++."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from steelblocks.cuda import current_stream, native
+from steelblocks.determinism import must_be_repeatable
 
 
 def _empty_image(like: Tensor, *shape: int) -> Tensor:
@@ -53,20 +53,11 @@ def forward(
     return [output]
 
 
-def _repeatable() -> bool:
-    if not torch.are_deterministic_algorithms_enabled():
-        return False
-    if torch.is_deterministic_algorithms_warn_only_enabled():
-        warnings.warn("deform_conv2d's input gradient is not deterministic under warn_only=True", stacklevel=1)
-        return False
-    return True
-
-
 def _input_grad(sampling: tuple[Any, ...], input: Tensor, filters: Tensor, grad: Tensor, groups: int) -> Tensor:
     n, _, height, width = input.shape
     counts = input.new_zeros(n * groups * (height + 1) * (width + 1) + 1, dtype=torch.int64)
     samples = counts.new_empty(sampling[-2].numel() // 2)
-    repeatable = _repeatable()
+    repeatable = must_be_repeatable("deform_conv2d's input gradient")
     native.deform_count(*sampling, counts, samples if repeatable else None)
     starts = counts.cumsum(0)
     if repeatable:
