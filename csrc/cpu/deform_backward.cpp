@@ -3,7 +3,8 @@
 // From the gradient of each sample (the output's gradient times the weights) come two kinds of work. Gathering reads
 // the input, for the offsets', the mask's and the weights' gradients, and is divided by output pixel. Scattering adds
 // into the input's gradient, and is divided by image and slab, so no two threads write the same memory and the sums are
-// repeatable. Where whole images divide evenly among the threads, grouped weights do both in one pass.
+// repeatable. Where whole images divide evenly among the threads, or the weights outweigh the maps, grouped
+// weights do both in one pass.
 #include "cpu/deform_sampler.h"
 #include "cpu/matmul.h"
 #include "cpu/partial_sums.h"
@@ -94,7 +95,7 @@ class Worker {
       samples_.locate(image, group, tile);
       if (to_.input) {
         input_grad_.reach(samples_.rows);
-        with_vectors(part.size(), [&](auto vectors, auto lanes) { scatter<Depthwise, vectors()>(part.begin, tile.size(), lanes); });
+        with_span(part.size(), [&](auto span) { scatter<Depthwise>(part.begin, tile.size(), span); });
       }
       if (!to_.gathers()) return;
       // An offset group that began in an earlier slab goes on from that slab's sums.
@@ -105,7 +106,7 @@ class Worker {
       if (part.begin % group_channels) move(Deformation::read);
       else zero_floats(position_grads_, 3 * samples_.size);
       input_.reach(samples_.rows);
-      with_vectors(part.size(), [&](auto vectors, auto lanes) { gather<Depthwise, vectors()>(part.begin, tile.size(), lanes); });
+      with_span(part.size(), [&](auto span) { gather<Depthwise>(part.begin, tile.size(), span); });
       move(Deformation::write);
     });
   }
@@ -117,75 +118,84 @@ class Worker {
     return Depthwise ? Block{first, kSlabChannels} : Block{first + t * width_, d_.taps * width_};
   }
 
-  template <bool Depthwise, int Vectors, class Lanes>
-  void scatter(Index channel, Index count, Lanes lanes) {
+  template <bool Depthwise, class Channels, class Value = typename Channels::Value>
+  void scatter(Index channel, Index count, Channels span) {
     const Corners corners(input_grad_, samples_, channel);
     for (Index t = 0; t < d_.taps; ++t) {
       const Block columns = tap_columns<Depthwise>(t, channel);
-      Vec filter[Vectors];
-      SB_UNROLL for (int v = 0; v < Vectors; ++v)
-        filter[v] = Depthwise ? load(weights_ + t * kSlabChannels + channel - channels_.begin + v * kLanes, lanes(v)) : splat(1);
+      Value filter[span.count];
+      SB_UNROLL for (int v = 0; v < span.count; ++v)
+        filter[v] = Depthwise ? span.get(weights_ + t * kSlabChannels + channel - channels_.begin, v) : 1.0f - Value{};
       for (Index p = 0, sample = t * step_; p < count; ++p, ++sample) {
-        Vec grad[Vectors];
+        Value grad[span.count];
         float* to[4];
-        SB_UNROLL for (int v = 0; v < Vectors; ++v) grad[v] = load(columns.row(p) + v * kLanes, lanes(v)) * filter[v];
+        SB_UNROLL for (int v = 0; v < span.count; ++v) grad[v] = span.get(columns.row(p), v) * filter[v];
         SB_UNROLL for (int corner = 0; corner < 4; ++corner) to[corner] = corners.address(sample, corner);
+        // All loads first: one that overlaps a masked store just before it must wait for the cache.
+        Value sums[4][span.count];
         SB_UNROLL for (int corner = 0; corner < 4; ++corner) {
-          const Vec weight = corners.weight(sample, corner);
-          SB_UNROLL for (int v = 0; v < Vectors; ++v)
-            store(to[corner] + v * kLanes, load(to[corner] + v * kLanes, lanes(v)) + weight * grad[v], lanes(v));
+          SB_UNROLL for (int v = 0; v < span.count; ++v)
+            sums[corner][v] = span.get(to[corner], v) + corners.weight(sample, corner) * grad[v];
+        }
+        SB_UNROLL for (int corner = 0; corner < 4; ++corner) {
+          SB_UNROLL for (int v = 0; v < span.count; ++v) span.put(to[corner], v, sums[corner][v]);
         }
       }
     }
   }
 
-  template <bool Depthwise, int Vectors, class Lanes>
-  void gather(Index channel, Index count, Lanes lanes) {
+  template <bool Depthwise, class Channels, class Value = typename Channels::Value>
+  void gather(Index channel, Index count, Channels span) {
     const Corners corners(input_, samples_, channel);
     const Index step = step_;
     for (Index t = 0; t < d_.taps; ++t) {
       const Block columns = tap_columns<Depthwise>(t, channel);
       const Index filter_at = t * kSlabChannels + channel - channels_.begin;
-      Vec filter[Vectors], filter_grad[Vectors] = {};
-      SB_UNROLL for (int v = 0; v < Vectors; ++v) filter[v] = Depthwise ? load(weights_ + filter_at + v * kLanes, lanes(v)) : splat(1);
+      Value filter[span.count], filter_grad[span.count] = {};
+      SB_UNROLL for (int v = 0; v < span.count; ++v) filter[v] = Depthwise ? span.get(weights_ + filter_at, v) : 1.0f - Value{};
       for (Index first = 0; first < count; first += kLanes) {
-        Vec dots[4][kLanes];  // for each corner and pixel, the corner times the sample's gradient
+        Value dots[4][kLanes];  // for each corner and pixel, the corner times the sample's gradient
         const Index pixels = std::min(kLanes, count - first);
         for (Index i = 0; i < pixels; ++i) {
           const Index sample = t * step + first + i;
           float* const column = columns.row(first + i);
-          Vec grad[Vectors], value[Vectors] = {};
-          SB_UNROLL for (int v = 0; v < Vectors; ++v) grad[v] = load(column + v * kLanes, lanes(v)) * filter[v];
+          Value grad[span.count], value[span.count] = {};
+          SB_UNROLL for (int v = 0; v < span.count; ++v) grad[v] = span.get(column, v) * filter[v];
           SB_UNROLL for (int corner = 0; corner < 4; ++corner) {
             const float* const from = corners.address(sample, corner);
-            const Vec weight = corners.weight(sample, corner);
-            Vec dot{};
-            SB_UNROLL for (int v = 0; v < Vectors; ++v) {
-              const Vec pixel = load(from + v * kLanes, lanes(v));
+            const float weight = corners.weight(sample, corner);
+            Value dot{};
+            SB_UNROLL for (int v = 0; v < span.count; ++v) {
+              const Value pixel = span.get(from, v);
               dot += pixel * grad[v], value[v] += weight * pixel;
             }
             dots[corner][i] = dot;
           }
-          SB_UNROLL for (int v = 0; v < Vectors; ++v)
-            if (Depthwise) filter_grad[v] += value[v] * load(column + v * kLanes, lanes(v));
-            else store(column + v * kLanes, value[v], lanes(v));
+          SB_UNROLL for (int v = 0; v < span.count; ++v)
+            if (Depthwise) filter_grad[v] += value[v] * span.get(column, v);
+            else span.put(column, v, value[v]);
         }
         if (to_.positions()) add_position_grads(dots, t, first, pixels);
       }
       if (Depthwise) {
         float* const sums = filter_grads_ + filter_at;
-        SB_UNROLL for (int v = 0; v < Vectors; ++v) store(sums + v * kLanes, load(sums + v * kLanes, lanes(v)) + filter_grad[v], lanes(v));
+        SB_UNROLL for (int v = 0; v < span.count; ++v) span.put(sums, v, span.get(sums, v) + filter_grad[v]);
       }
     }
   }
 
-  void add_position_grads(Vec (&dots)[4][kLanes], Index t, Index first, Index pixels) {
+  template <class Value>
+  void add_position_grads(Value (&dots)[4][kLanes], Index t, Index first, Index pixels) {
     Vec corner[4];
     for (int i = 0; i < 4; ++i) {
-      std::fill(dots[i] + pixels, dots[i] + kLanes, Vec{});
-      Vec rows[kLanes];
-      SB_UNROLL for (int lane = 0; lane < kLanes; ++lane) rows[lane] = dots[i][lane];
-      corner[i] = sum_each(rows);
+      std::fill(dots[i] + pixels, dots[i] + kLanes, Value{});
+      if constexpr (std::is_same_v<Value, float>) {
+        corner[i] = load(dots[i]);
+      } else {
+        Vec rows[kLanes];
+        SB_UNROLL for (int lane = 0; lane < kLanes; ++lane) rows[lane] = dots[i][lane];
+        corner[i] = sum_each(rows);
+      }
     }
     const Index sample = t * step_ + first, shift = 2 * t * step_ + first;
     const Vec down = load(samples_.fractions + shift), right = load(samples_.fractions + shift + step_);
@@ -208,6 +218,25 @@ class Worker {
   Range channels_{};
 };
 
+// Everything in one pass. The threads' shares of an offset group's gradients are added up afterwards.
+void backward_by_slab(const Deformation& d, const Flat& grad, const Targets& all, Index threads) {
+  const Index width = d.slab_channels(1), slabs = ceil_div(d.input.c, width);
+  const PartialSums offset_sums(all.offset.data, all.offset.dense_count(), threads);
+  const PartialSums mask_sums(all.mask.data, all.mask.dense_count(), threads);
+  const PartialSums weight_sums(all.weight, d.weight.n * d.weight.c * d.taps, 1);
+  parallel_parts(threads, [&](Index thread) {
+    Targets mine = all;
+    mine.offset.data = offset_sums.of(thread), mine.mask.data = mask_sums.of(thread);
+    Worker worker(d, grad, mine, width);
+    const Range run = share(slabs, threads, thread);
+    for_blocks({run.begin * width, std::min(d.input.c, run.end * width)}, width, [&](Range channels) {
+      worker.take_channels(channels);
+      for (Index image = 0; image < d.input.n; ++image) worker.run(image, {0, d.pixels});
+    });
+  });
+  offset_sums.add_up(), mask_sums.add_up();
+}
+
 // The output's gradient must be channels-last unless the weights are depthwise.
 void deform_backward(const Tensor& input, const Tensor& offset, const Tensor& weight, const Tensor& mask,
                      const Tensor& grad_tensor, const Tensor& grad_input, const Tensor& grad_offset,
@@ -218,6 +247,7 @@ void deform_backward(const Tensor& input, const Tensor& offset, const Tensor& we
   const Targets all{grad_input.strided(d.input), grad_offset.strided(d.offset), grad_mask.strided(d.mask),
                     grad_weight.dense(weight.count())};
   const Index threads = threads_for(2 * d.work()), images = d.input.n;
+  if (d.divides_by_slab(threads)) return backward_by_slab(d, grad, all, threads);
   const bool together = !d.is_depthwise() && all.gathers() && (images % threads == 0 || images > 4 * threads);
 
   if (all.gathers()) {

@@ -1,25 +1,24 @@
 // Deformable convolution, forward; deform_sampler.h has the layout. Depthwise, the samples go straight into the sums,
 // and threads take slabs (and runs of pixels, if slabs are few). Otherwise a tile's samples feed the matmul microkernel
-// from the cache, and threads take runs of pixels.
+// from the cache, and threads take runs of pixels, or slabs where the weights outweigh the maps.
 #include "cpu/deform_sampler.h"
 #include "cpu/matmul.h"
+#include "cpu/partial_sums.h"
 
 namespace sb {
 namespace {
 
-// Calls take(v, vector) for each vector of one sample.
-template <int Vectors, class Lanes, class Take>
-SB_INLINE void interpolate(const Corners& corners, Index sample, Lanes lanes, Take take) {
-  Vec values[Vectors];
+// Calls take(v, value) for each value of one sample.
+template <class Channels, class Take>
+SB_INLINE void interpolate(const Corners& corners, Index sample, Channels span, Take take) {
+  typename Channels::Value values[span.count];
   SB_UNROLL for (int corner = 0; corner < 4; ++corner) {
     const float* const from = corners.address(sample, corner);
-    const Vec weight = corners.weight(sample, corner);
-    SB_UNROLL for (int v = 0; v < Vectors; ++v) {
-      const Vec term = weight * load(from + v * kLanes, lanes(v));
-      values[v] = corner ? values[v] + term : term;
-    }
+    const float weight = corners.weight(sample, corner);
+    SB_UNROLL for (int v = 0; v < span.count; ++v)
+      values[v] = corner ? values[v] + weight * span.get(from, v) : weight * span.get(from, v);
   }
-  SB_UNROLL for (int v = 0; v < Vectors; ++v) take(v, values[v]);
+  SB_UNROLL for (int v = 0; v < span.count; ++v) take(v, values[v]);
 }
 
 // Calls body(corners, part) for each offset group's part of the slab, once its samples are located and filled.
@@ -50,15 +49,16 @@ void forward_depthwise(const Deformation& d, const float* bias, const Flat& out)
         const Block target = direct ? Block{out.at(image, first, tile.begin), out.step} : Block{sums, kSlabChannels};
         sample_tile(d, slab, samples, image, channels, tile, [&](const Corners corners, Range part) {
           const float* const filter = filters + part.begin - first;
-          with_vectors(part.size(), [&](auto vectors, auto lanes) SB_LAMBDA {
+          with_span(part.size(), [&](auto span) SB_LAMBDA {
+            using Value = typename decltype(span)::Value;
             for (Index p = 0; p < tile.size(); ++p) {
-              Vec total[vectors()];
-              SB_UNROLL for (int v = 0; v < vectors.value; ++v) total[v] = bias ? load(bias + part.begin + v * kLanes, lanes(v)) : Vec{};
+              Value total[span.count];
+              SB_UNROLL for (int v = 0; v < span.count; ++v) total[v] = bias ? span.get(bias + part.begin, v) : Value{};
               for (Index t = 0; t < taps; ++t)
-                interpolate<vectors()>(corners, t * step + p, lanes, [&](int v, Vec value) SB_LAMBDA {
-                  total[v] += value * load(filter + t * kSlabChannels + v * kLanes, lanes(v));
+                interpolate(corners, t * step + p, span, [&](int v, Value value) SB_LAMBDA {
+                  total[v] += value * span.get(filter + t * kSlabChannels, v);
                 });
-              SB_UNROLL for (int v = 0; v < vectors.value; ++v) store(target.row(p) + part.begin - first + v * kLanes, total[v], lanes(v));
+              SB_UNROLL for (int v = 0; v < span.count; ++v) span.put(target.row(p) + part.begin - first, v, total[v]);
             }
           });
         });
@@ -71,13 +71,19 @@ void forward_depthwise(const Deformation& d, const float* bias, const Flat& out)
 void forward_grouped(const Deformation& d, const float* bias, const Image<float>& out) {
   const Index width = d.slab_channels(1), taps = d.taps, step = d.tile_pixels(), outputs = d.group_outputs();
   const Index packed_row = taps * round_up(outputs, panel_width(outputs));
-  parallel_ranges(out.pixels(), d.work(), [&](Range run) {
+  const Index threads = std::min(out.pixels(), threads_for(d.work())), slabs = ceil_div(d.input.c, width);
+  const bool by_slab = d.divides_by_slab(threads) && out.pitch == out.c;
+  const PartialSums sums(out.data, by_slab ? out.pixels() * out.c : 0, by_slab ? threads : 1);
+  parallel_parts(threads, [&](Index thread) {
+    const Range run = by_slab ? Range{0, out.pixels()} : share(out.pixels(), threads, thread);
+    const Range mine = by_slab ? share(slabs, threads, thread) : Range{0, slabs};
+    float* const result = sums.of(by_slab ? thread : 0);
     Samples samples(d);
     Slab slab(d.input, width);
     const Scratch<> packed(width * packed_row), columns(step * taps * width);  // pixel×tap×channel
     const Scratch<Index> segments(taps);
     for (Index t = 0; t < taps; ++t) segments[t] = t * width;
-    for_blocks({0, d.input.c}, width, [&](Range channels) {
+    for_blocks({mine.begin * width, std::min(d.input.c, mine.end * width)}, width, [&](Range channels) {
       const auto weights_of = [&](Range part) { return packed + (part.begin - channels.begin) * packed_row; };
       for_groups(channels, d.weight.c, [&](Index group, Range part) {
         const Flat& w = d.weight;
@@ -87,12 +93,11 @@ void forward_grouped(const Deformation& d, const float* bias, const Image<float>
         slab.reset(&d.input, image, channels);
         for_blocks(pixels, step, [&](Range tile) {
           sample_tile(d, slab, samples, image, channels, tile, [&](const Corners corners, Range part) {
-            with_vectors(part.size(), [&](auto vectors, auto lanes) SB_LAMBDA {
+            with_span(part.size(), [&](auto span) SB_LAMBDA {
               float* to = columns + part.begin - channels.begin;
               for (Index p = 0; p < tile.size(); ++p)
                 for (Index t = 0; t < taps; ++t, to += width)
-                  interpolate<vectors()>(corners, t * step + p, lanes,
-                                         [&](int v, Vec value) SB_LAMBDA { store(to + v * kLanes, value, lanes(v)); });
+                  interpolate(corners, t * step + p, span, [&](int v, auto value) SB_LAMBDA { span.put(to, v, value); });
             });
           });
           for_groups(channels, d.weight.c, [&](Index group, Range part) {
@@ -100,13 +105,14 @@ void forward_grouped(const Deformation& d, const float* bias, const Image<float>
             const Left left = part.size() == width ? Left{first, taps * width, 1, taps * width}
                                                    : Left{first, taps * width, 1, part.size(), nullptr, segments, taps};
             matmul(tile.size(), outputs, left, Right::packed(weights_of(part), taps * part.size(), outputs),
-                   {out.pixel(image * d.pixels + tile.begin) + group * outputs, out.pitch, part.begin % d.weight.c != 0,
-                    bias ? bias + group * outputs : nullptr});
+                   {result + (image * d.pixels + tile.begin) * out.pitch + group * outputs, out.pitch,
+                    part.begin % d.weight.c != 0, bias ? bias + group * outputs : nullptr});
           });
         });
       });
     });
   });
+  sums.add_up();
 }
 
 // The result must be channels-last unless the weights are depthwise.

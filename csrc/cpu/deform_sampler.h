@@ -30,6 +30,10 @@ struct Deformation {
   Index offset_group_channels() const { return input.c / offset_groups; }
   Index tile_pixels() const { return is_depthwise() ? 16 : 96; }
   Index work() const;
+  // True for dense weights that outweigh the maps. Threads then take slabs, so that only one reads each weight.
+  bool divides_by_slab(Index threads) const {
+    return weight.c == input.c && input.c >= threads * kSlabChannels && input.n * pixels < weight.n;
+  }
   // The widest slabs, up to the limit, of which the batch has `wanted` or more.
   Index slab_channels(Index wanted) const;
   // Copies a run of channels and pixels of an output-sized tensor to or from a buffer with the given steps.
@@ -37,13 +41,32 @@ struct Deformation {
   static void write(const Flat& to, Index image, Range channels, Range pixels, const float* from, Index channel_step, Index pixel_step);
 };
 
-// Calls body(vectors, lanes) for a run of up to kSlabChannels channels; lanes(v) is how much of vector v is in use.
+// A run of channels as Count values in registers: whole vectors, vectors of which the last is partly used, or scalars.
+template <int Count, class T, bool Whole = true>
+struct Span {
+  using Value = T;
+  static constexpr int count = Count;
+  static constexpr bool scalar = std::is_same_v<T, float>;
+  Index last_lanes = kLanes;
+
+  SB_INLINE T get(const float* from, int i) const {
+    if constexpr (scalar) return from[i];
+    else return load(from + i * kLanes, Whole || i < Count - 1 ? kLanes : last_lanes);
+  }
+  SB_INLINE void put(float* to, int i, T value) const {
+    if constexpr (scalar) to[i] = value;
+    else store(to + i * kLanes, value, Whole || i < Count - 1 ? kLanes : last_lanes);
+  }
+};
+
+// Calls body(span) for a run of up to kSlabChannels channels. A few channels are quicker one by one than masked.
 template <class Body>
-SB_INLINE void with_vectors(Index channels, Body body) {
-  if (channels == kSlabChannels) return body(std::integral_constant<int, kSlabVectors>(), [](int) SB_LAMBDA { return kLanes; });
-  with_constant<kSlabVectors>(ceil_div(channels, kLanes), [&](auto vectors) SB_LAMBDA {
-    const Index last = channels - (vectors() - 1) * kLanes;
-    body(vectors, [=](int v) SB_LAMBDA { return v == vectors() - 1 ? last : kLanes; });
+SB_INLINE void with_span(Index channels, Body body) {
+  if (channels == kSlabChannels) return body(Span<kSlabVectors, Vec>());
+  if (channels < kLanes && channels <= 4)
+    return with_constant<4>(channels, [&](auto count) SB_LAMBDA { body(Span<count(), float>()); });
+  with_constant<kSlabVectors>(ceil_div(channels, kLanes), [&](auto count) SB_LAMBDA {
+    body(Span<count(), Vec, false>{channels - (count() - 1) * kLanes});
   });
 }
 
@@ -102,7 +125,7 @@ struct Corners {
   SB_INLINE float* address(Index sample, int corner) const {
     return data + cells[sample] * pitch + (corner & 1) * pitch + (corner >> 1) * row_pitch;
   }
-  SB_INLINE Vec weight(Index sample, int corner) const { return splat(weights[corner * size + sample]); }
+  SB_INLINE float weight(Index sample, int corner) const { return weights[corner * size + sample]; }
 };
 
 // A depthwise filter's taps×kSlabChannels weights for a slab.

@@ -36,6 +36,12 @@ struct Flat : Strided<float> {
   Flat(const Strided<float>& view) : Strided<float>(view), step(w > 1 ? w_step : h_step) {
     require(!data || h == 1 || w == 1 || h_step == w * w_step, "expected a contiguous or channels-last tensor");
   }
+  // The number of elements, which must fill their memory with no gaps.
+  Index dense_count() const {
+    const Index count = data ? pixels() * c : 0;
+    require(!count || (n - 1) * n_step + (c - 1) * c_step + (h * w - 1) * step + 1 == count, "expected a dense tensor");
+    return count;
+  }
   float* at(Index first, Index second, Index position) const { return data + first * n_step + second * c_step + position * step; }
 };
 

@@ -93,6 +93,15 @@ def test_work_shared_among_threads(instruction_set, groups, n):
     assert_all_close(result_and_gradients(padded, *tensors), expected)
 
 
+@pytest.mark.parametrize("offset_groups", [1, 4])
+def test_weights_that_outweigh_the_maps(instruction_set, offset_groups):
+    input, _, weight, bias = layer(1, 2, 200, (3, 4))
+    tensors = input, feature_map(2, 18 * offset_groups, 3, 4), weight, bias, feature_map(2, 9 * offset_groups, 3, 4)
+    with use_backend("reference"):
+        expected = result_and_gradients(padded, *tensors)
+    assert_all_close(result_and_gradients(padded, *tensors), expected)
+
+
 @pytest.mark.parametrize("outputs", [1, 2], ids=["depthwise", "dense"])
 @pytest.mark.parametrize(
     ("y", "x", "expected"),
