@@ -22,7 +22,7 @@ from .tiles import WARPS, Tiling, load, locate, program_share, store, tile_maps,
 def _channel_sums(first, second, partials, bands, extent, TILE: tl.constexpr):
     """Σ first, or Σ first·second. A part is every `bands`-th tile of one image."""
     part, _, channel = program_share(TILE)
-    total = tl.zeros((TILE[1], TILE[2]), tl.float32)
+    total = tl.zeros(locate(part, channel, extent, TILE)[3].shape, tl.float32)
     tile = part % bands
     while tile < extent[1]:
         place = locate(part // bands * extent[1] + tile, channel, extent, TILE)

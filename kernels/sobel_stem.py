@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import triton.language as tl
 from torch import Tensor
 
 from steelblocks.layout import empty_map, is_channels_last
@@ -30,6 +31,12 @@ def _plan(in_channels: int, channels: int, norms: int, precision: str, backward:
     pixels, warps = _LAUNCHES[block][backward]
     blocks = block_size(taps, 16), block_size(hidden + 1, 16), block, min(block, 32)
     return Sizes(edges, taps, hidden, channels, norms, *blocks, pixels, precision), warps
+
+
+@functools.cache
+def _constant(sizes: Sizes) -> Sizes:
+    """Triton 3.6 takes the members of a constant tuple for constants only if each is marked as one."""
+    return Sizes._make(map(tl.constexpr, sizes))
 
 
 class _Passes(Stem):
@@ -58,19 +65,21 @@ class _Passes(Stem):
     def moments(self, of_fusion: bool) -> Tensor:
         sizes, warps, bands = self._plan(backward=False)
         moments = empty_moments(self.image, self.images * bands, self.channels if of_fusion else self.hidden)
-        stem_moments[(len(moments),)](self.arguments, moments, bands, of_fusion, sizes, num_warps=warps)
+        stem_moments[(len(moments),)](self.arguments, moments, bands, of_fusion, _constant(sizes), num_warps=warps)
         return merge_moments(moments)
 
     def result(self) -> tuple[Tensor, Tensor]:
         sizes, warps, bands = self._plan(backward=False)
         features = self.image.new_empty((self.images, self.area, self.channels))
         partials = self._empty(self.images, bands, self.channels)
-        stem_features[(self.images * bands,)](self.arguments, features, partials, bands, sizes, num_warps=warps)
+        stem_features[(self.images * bands,)](
+            self.arguments, features, partials, bands, _constant(sizes), num_warps=warps
+        )
         pooled = pool(partials, self.attention, self.area)
         result = empty_map(self.image, *self.result_shape)
         steps = (1, self.channels) if is_channels_last(self.image) else (self.cells, 1)
         stem_result[(self.images * cdiv(self.cells, sizes.pixels),)](
-            self.arguments, features, self.by_tap, pooled[1], result, *steps, sizes, num_warps=warps
+            self.arguments, features, self.by_tap, pooled[1], result, *steps, _constant(sizes), num_warps=warps
         )
         return result, pooled
 
@@ -79,7 +88,14 @@ class _Passes(Stem):
         filter_sums = self._empty(self.images, bands, 9 * self.channels, self.channels)
         slope_sums = self._empty(self.images, 4 * bands, 4, self.channels)
         stem_reduction_sums[4 * self.images * bands, cdiv(self.channels, sizes.slice_block)](
-            self.arguments, self._dense(grad), self.by_tap, filter_sums, slope_sums, bands, sizes, num_warps=warps
+            self.arguments,
+            self._dense(grad),
+            self.by_tap,
+            filter_sums,
+            slope_sums,
+            bands,
+            _constant(sizes),
+            num_warps=warps,
         )
         return torch.cat([filter_sums.sum(1), slope_sums.sum(1)], 1)
 
@@ -89,7 +105,7 @@ class _Passes(Stem):
         programs, rows = 4 * self.images * bands, self.channels + 2 + 2 * sizes.taps
         partials = self._empty(programs, rows, sizes.hidden_block) if hidden_grad is None else None
         inputs = self.arguments, self._dense(grad), self.by_tap, *gates, corrections
-        stem_branch_gradient[(programs,)](*inputs, partials, hidden_grad, bands, sizes, num_warps=warps)
+        stem_branch_gradient[(programs,)](*inputs, partials, hidden_grad, bands, _constant(sizes), num_warps=warps)
         return partials
 
     def branch_sums(self, grad: Tensor, gates: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor]:

@@ -119,7 +119,8 @@ def load_mix(stem, channel, S: tl.constexpr):
 def load_patches(stem, image, y, x, valid, S: tl.constexpr):
     """pixels × taps, with zeros outside the image and for pixels that are not valid.
 
-    It is loaded the other way round, so that a thread has few pixels and neighbouring threads read neighbouring ones.
+    It is loaded flat, tap after tap, so that a thread has one pixel and neighbouring threads read neighbouring ones.
+    Given two axes, Triton 3.6 and 3.8 spread the threads along different ones.
     """
     tap = tl.arange(0, S.tap_block)
     dy, dx = (tap % 9 // 3 - 1).to(tl.int64), (tap % 3 - 1).to(tl.int64)
@@ -129,4 +130,5 @@ def load_patches(stem, image, y, x, valid, S: tl.constexpr):
     across = tl.where(x > 0, 3, 2) | tl.where(x + 1 < stem.width, 4, 0)
     present = tl.where(valid, across * (tl.where(y > 0, 9, 8) | tl.where(y + 1 < stem.height, 64, 0)), 0)
     bit = tl.where(tap < S.taps, tl.full(tap.shape, 1, tl.int32) << (tap % 9), 0)
-    return tl.trans(tl.load(centre[None, :] + reach[:, None], (present[None, :] & bit[:, None]) != 0, 0.0))
+    flat = tl.load(tl.ravel(centre[None, :] + reach[:, None]), tl.ravel((present[None, :] & bit[:, None]) != 0), 0.0)
+    return tl.trans(tl.reshape(flat, (S.tap_block, S.pixels)))

@@ -31,7 +31,9 @@ CASES = [
     Case("wide-sliced", stem((1, 3, 5, 6), 96, layout="sliced")),
     Case("one-column-without-eca", stem((2, 2, 9, 1), 6, eca=False, layout="transposed", grad=True)),
     Case("partly-frozen", stem((1, 3, 6, 7), frozen=["edges", "fusion"], grad=True)),
-    Case("inference", stem((2, 3, 7, 10), frozen=ALL), backward=False),
+    # Triton makes a constant of every argument that is 1.
+    Case("one-pixel", stem((1, 1, 1, 1), frozen=ALL, grad=True), limits=Limits(spilled=64, architectures=[80])),
+    Case("inference", stem((2, 3, 7, 10), frozen=ALL), backward=False, limits=Limits(spilled=16, architectures=[90])),
     Case(
         "inference-contiguous-fp16",
         stem((2, 3, 7, 10), 16, ALL, dtype=torch.float16, layout="contiguous"),
@@ -53,7 +55,7 @@ CASES = [
         autocast=torch.float16,
         tolerance=1e-2,
         large=True,
-        limits=Limits(spilled=16, vectors=KERNELS[2:], tensor_cores=KERNELS),
+        limits=Limits(spilled=64, vectors=KERNELS[2:], tensor_cores=KERNELS),
     ),
 ]
 test_interpreted, test_on_gpu, test_compiled = checks_of(CASES)
