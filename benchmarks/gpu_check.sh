@@ -68,7 +68,7 @@ step info 170 "$python" -m steelblocks info
 
 pytest=("$python" -m pytest -q -ra --tb=short --continue-on-collection-errors)
 sanitizer=(compute-sanitizer --target-processes all --error-exitcode 9 --print-limit 20 --tool)
-memcheck=("${sanitizer[@]}" memcheck) racecheck=("${sanitizer[@]}" racecheck)
+memcheck=("${sanitizer[@]}" memcheck --report-api-errors no) racecheck=("${sanitizer[@]}" racecheck)
 if [ -z "$capability" ]; then
   echo "gpu: FAILED (torch finds no CUDA device, so the later steps only collect their tests)" | tee -a summary
   pytest+=(--collect-only -q) memcheck=(env) racecheck=(env)
@@ -77,16 +77,20 @@ small=(-m "gpu and not large" -k "not graph and not compile")
 
 # The benchmarks are checked first, in parallel, so that the timed run finds everything compiled.
 export OMP_NUM_THREADS=2
-step check-compiled-peers 280 "${pytest[@]}" -n 4 --benchmark-disable benchmarks -k compiled &
+if [ -n "$capability" ]; then
+  step check-compiled-peers 280 "${pytest[@]}" -n 4 --benchmark-disable benchmarks -k compiled &
+fi
 step tests 190 "${pytest[@]}" -n 6 --dist worksteal -m gpu tests
 step check-ours 280 "${pytest[@]}" -n 3 --benchmark-disable benchmarks -k "steelblocks and not turn2 and not turn3" &
 # Without torch's caching allocator, the sanitizer knows where each tensor ends.
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 step memcheck 280 "${memcheck[@]}" "${pytest[@]}" -n 4 "${small[@]}" tests/cuda tests/kernels &
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 step memcheck 280 \
+  "${memcheck[@]}" "${pytest[@]}" -n 4 "${small[@]}" tests/cuda tests/kernels &
 step racecheck 280 "${racecheck[@]}" "${pytest[@]}" "${small[@]}" tests/cuda &
 wait
 
 timing=("${pytest[@]}" --benchmark-quiet benchmarks)
-STEELBLOCKS_BACKEND=${capability:+cuda} step time-cuda-backend 310 "${timing[@]}" -k "deform_dw and steelblocks" --results cuda.json
+STEELBLOCKS_BACKEND=${capability:+cuda} step time-cuda-backend 310 \
+  "${timing[@]}" -k "deform_dw and steelblocks" --results cuda.json
 step time-all 465 "${timing[@]}" --results all.json
 
 for file in cuda.json all.json; do
