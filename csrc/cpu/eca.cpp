@@ -104,7 +104,8 @@ void scale_channels(const Blocks& blocks, const float* from, const float* scales
 }
 
 // `pooled`, 2×N×C, receives the means and the gates.
-void eca_forward(const Tensor& input, const Tensor& weight, bool channels_last, const Tensor& output, const Tensor& pooled) {
+void eca_forward(const Tensor& input, const Tensor& weight, bool channels_last, const Tensor& output,
+                 const Tensor& pooled) {
   const Blocks blocks{input.shape(), channels_last};
   const Index count = blocks.n * blocks.c;
   const float *const x = blocks.data(input), *const weights = weight.required().dense(weight.count());
@@ -118,7 +119,8 @@ SB_KERNEL(eca_forward);
 // sums, N×C, receives Σ input·grad.
 void eca_gate_sums(const Tensor& input, const Tensor& grad, bool channels_last, const Tensor& sums) {
   const Blocks blocks{input.shape(), channels_last};
-  sum_channels<true>(blocks, blocks.data(input), blocks.data(grad.required()), 1, sums.required().dense(blocks.n * blocks.c));
+  sum_channels<true>(blocks, blocks.data(input), blocks.data(grad.required()), 1,
+                     sums.required().dense(blocks.n * blocks.c));
 }
 SB_KERNEL(eca_gate_sums);
 

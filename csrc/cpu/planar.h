@@ -58,7 +58,7 @@ struct Matrix {
 };
 
 // Calls finish(output, pixel, tile) with each combination of the rows that start at base + rows[k].
-// `length` is a multiple of kTile. `ahead`, laid out as matrix.steps() such offsets, names a line to prefetch at each step.
+// `length` is a multiple of kTile. `ahead` has matrix.steps() more offsets, of a line to prefetch at each step.
 template <class Finish>
 SB_INLINE void combine_tiles(const Matrix& matrix, const float* base, const Index* rows, Index length, Finish finish,
                              const Index* ahead = nullptr) {

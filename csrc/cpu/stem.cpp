@@ -8,7 +8,8 @@ namespace {
 template <int First> constexpr int pick_alternate(int i) { return 2 * i + First; }
 // Every third element of three vectors, in two steps: those in the first two vectors, then those in the last.
 template <int First> constexpr int pick_thirds(int i) { return (3 * i + First) % (2 * kLanes); }
-template <int First> constexpr int pick_last_thirds(int i) { return 3 * i + First < 2 * kLanes ? i : 3 * i + First - kLanes; }
+template <int First>
+constexpr int pick_last_thirds(int i) { return 3 * i + First < 2 * kLanes ? i : 3 * i + First - kLanes; }
 
 template <int First>
 SB_INLINE Vec thirds(const Vec* values) {
@@ -104,7 +105,8 @@ void Chunk::read(Index n, Index number) {
       float* const even = window + window_row(stem, y, 0, 0) + cell - begin;
       float* const odd = window + window_row(stem, y, 1, 0) + cell - begin;
       if (x.w > 1 && x.w_step == 3) split<3>(from, x.w - 2 * column, count, even, odd);
-      else for (Index c = 0; c < x.c; ++c) split<1>(from + c * x.c_step, x.w - 2 * column, count, even + c * kRow, odd + c * kRow);
+      else for (Index c = 0; c < x.c; ++c)
+        split<1>(from + c * x.c_step, x.w - 2 * column, count, even + c * kRow, odd + c * kRow);
     }
   });
 

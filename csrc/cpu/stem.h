@@ -109,7 +109,9 @@ template <class Body>
 void for_parts(const Stem& stem, const Tensor& sums, Body body) {
   const Index bands = sums.sizes[0] / stem.image.n;
   require(bands > 0 && sums.sizes[0] % stem.image.n == 0, "expected the same number of parts for each image");
-  parallel_parts(sums.sizes[0], [&](Index part) { body(part, part / bands, share(stem.grid.chunks, bands, part % bands)); });
+  parallel_parts(sums.sizes[0], [&](Index part) {
+    body(part, part / bands, share(stem.grid.chunks, bands, part % bands));
+  });
 }
 
 }  // namespace sb::stem

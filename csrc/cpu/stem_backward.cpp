@@ -106,7 +106,8 @@ struct Descent {
         gates(gates.required().dense(2 * stem.image.n * stem.channels)),
         corrections(corrections.required().dense(2 * stem.norm_count)) {}
 
-  // Gives a function from the gradient of channel k's BatchNorm's output, and its normalised input, to its input's gradient.
+  // Gives a function from the gradient of channel k's BatchNorm's output, and its normalised input, to its input's
+  // gradient.
   auto through_norm(Index k) const {
     return [scale = stem.scale(k, Stage::kActivated), tilt = corrections[k], level = corrections[stem.norm_count + k]](
                Vec grad, Vec normalised) SB_LAMBDA { return (grad - level - normalised * tilt) * scale; };
@@ -145,7 +146,8 @@ struct Rows {
       const auto through_norm = descent.through_norm(stem.hidden + k);
       float *const row = fused + k * kRow, *const row_grad = fused_grad + k * kRow;
       for (Index i = 0; i < length; i += kLanes) {
-        const Vec u = load(row + i), grad = (load(row_grad + i) * gate + offset) * slope<Activation::kSilu>(u * weight + bias);
+        const Vec u = load(row + i);
+        const Vec grad = (load(row_grad + i) * gate + offset) * slope<Activation::kSilu>(u * weight + bias);
         store(row_grad + i, keep(through_norm(grad, u), mask + i));
       }
     }
@@ -191,10 +193,12 @@ void stem_branch_sums(const Tensor& image, const Tensor& texture, const Tensor& 
         }
         const Index* const patch = stem.patch(phase);
         correlate(rows.hidden_grad + stem.edges * kRow, half, chunk.window, patch, stem.taps, length, patch_sum);
-        correlate(rows.normalised + stem.edges * kRow, half, chunk.window, patch, stem.taps, length, patch_sum + half * stem.taps);
+        correlate(rows.normalised + stem.edges * kRow, half, chunk.window, patch, stem.taps, length,
+                  patch_sum + half * stem.taps);
         for (Index tap = 0; tap < stem.taps; ++tap) {
           Vec total{};
-          for (Index i = 0; i < length; i += kLanes) total += keep(load(chunk.window + patch[tap] + i), chunk.mask(phase) + i);
+          for (Index i = 0; i < length; i += kLanes)
+            total += keep(load(chunk.window + patch[tap] + i), chunk.mask(phase) + i);
           patch_sum[c * stem.taps + tap] += sum_lanes(total);
         }
       }
@@ -206,7 +210,8 @@ SB_KERNEL(stem_branch_sums);
 // The reverse of Chunk::read: adds a window to the image.
 void add_window(const Chunk& chunk, const float* window, const Strided<float>& to) {
   const Stem& stem = chunk.stem;
-  stem.grid.for_runs(chunk.begin - 1, chunk.begin + chunk.length + 1, [&](Index cell, Index row, Index column, Index count) {
+  stem.grid.for_runs(chunk.begin - 1, chunk.begin + chunk.length + 1,
+                     [&](Index cell, Index row, Index column, Index count) {
     for (Index y = row == 0; y < 4 && 2 * row - 1 + y < to.h; ++y)
       for (Index c = 0; c < to.c; ++c)
         for (Index odd = 0; odd < 2; ++odd) {
@@ -248,7 +253,8 @@ void stem_image_gradient(const Tensor& image, const Tensor& texture, const Tenso
               const auto through_norm = descent.through_norm(k);
               float* const row = rows.hidden_grad + k * kRow;
               for (Index i = 0; i < length; i += kLanes)
-                store(row + i, keep(through_norm(load(row + i), load(rows.normalised + k * kRow + i)), chunk.mask(phase) + i));
+                store(row + i, keep(through_norm(load(row + i), load(rows.normalised + k * kRow + i)),
+                                    chunk.mask(phase) + i));
             }
             combine(unfilter, rows.hidden_grad, stem.consecutive, length, patch_grad);
             for (Index tap = 0; tap < stem.taps; ++tap) {

@@ -80,7 +80,8 @@ void write_features(const Chunk& chunk, const Branches& branches, const Matrix& 
   const Stem& stem = chunk.stem;
   const Scratch<> hidden(stem.hidden * kRow), lane_sums(stem.channels * kLanes, 0.0f);
   if (chunk.begin == 0)
-    for (Index plane = 0; plane < kPhases * stem.channels; ++plane) zero_floats(features + plane * planes.step, planes.margin);
+    for (Index plane = 0; plane < kPhases * stem.channels; ++plane)
+      zero_floats(features + plane * planes.step, planes.margin);
   for (int phase = 0; phase < kPhases; ++phase) {
     branches.run(chunk, phase, hidden);
     float* const out = features + phase * stem.channels * planes.step + planes.margin + chunk.begin;
@@ -129,7 +130,8 @@ void write_result(const Stem& stem, const Matrix& reduction, const Planes& plane
     };
     combine_tiles(reduction, from, taps, length, finish, ahead);
     stem.grid.for_runs(begin, begin + length, [&](Index cell, Index row, Index column, Index count) {
-      reorder(rows + cell - begin, result.at(n, 0, row, column), {stem.channels, kRow, result.c_step}, {count, 1, result.w_step});
+      reorder(rows + cell - begin, result.at(n, 0, row, column), {stem.channels, kRow, result.c_step},
+              {count, 1, result.w_step});
     });
   }
 }
@@ -160,7 +162,8 @@ void stem_forward(const Tensor& image, const Tensor& texture, const Tensor& mix,
       Chunk chunk(stem);
       for (Index task = tasks.begin; task < tasks.end; ++task) {
         chunk.read(first + task / chunks, task % chunks);
-        write_features(chunk, branches, fusion, planes, features + task / chunks * planes.per_image, sums + task * channels);
+        write_features(chunk, branches, fusion, planes, features + task / chunks * planes.per_image,
+                       sums + task * channels);
       }
     });
     for (Index i = 0; i < count; ++i) {
