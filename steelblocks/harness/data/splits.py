@@ -98,7 +98,7 @@ def deal(samples: list[Sample], names: list[str]) -> dict[str, list[Sample]]:
         return max(shown, default=(0, 0)), hashlib.sha256(name.encode(errors="replace")).digest()
 
     ordered = sorted(groups.values(), key=order)
-    dealt = {}
+    dealt: dict[Sample, str] = {}
     for turn, group in enumerate(ordered):
         only_example = order(group)[0][0] == -1 and turn > 1  # the second turn is validation's, and it needs one
         dealt |= dict.fromkeys(group, "train" if only_example else names[turn % len(names)])
