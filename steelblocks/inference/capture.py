@@ -1,7 +1,8 @@
 """One function call, captured as a CUDA graph."""
 
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,12 +17,13 @@ _capturing = threading.Lock()  # a process can capture one graph at a time
 
 
 class _HostWatch(TorchDispatchMode):
-    """Notes an operator that needs the host. A capture that runs into one fails, and can upset torch's CUDA state."""
+    """Notes the memory in use, and any operator that needs the host, which would fail a capture and can upset CUDA."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
         self.found: str | None = None
+        self.storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -30,6 +32,7 @@ class _HostWatch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
+        self.storages.update(tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided)
         if func is torch.ops.aten.index.Tensor:  # tagged as dynamic, which it is only for masks
             dynamic = any(index is not None and index.dtype == torch.bool for index in args[1])
         elif func is torch.ops.aten.is_nonzero.default:  # `if tensor:` in inference mode, which has no tag
@@ -62,7 +65,9 @@ class CapturedCall:
         )
         with _capturing, cuda.device(self.device), cuda.stream(side), uncached:
             try:
-                self._rehearse(function)
+                # The graph will hold bare addresses of what outlived the rehearsal, such as a grid that a model caches
+                # and replaces when another shape comes.
+                self.borrowed = list(self._rehearse(function))
                 self.graph = cuda.CUDAGraph()
                 self.graph.capture_begin(capture_error_mode="thread_local")
                 try:
@@ -75,8 +80,11 @@ class CapturedCall:
         self.finished = cuda.Event()
         self.finished.record(self.home)
 
-    def _rehearse(self, function: Callable[[Sequence[Tensor]], Any]) -> None:
-        """Runs the function on the capture's stream, where libraries then set up their workspaces, and vets it."""
+    def _rehearse(self, function: Callable[[Sequence[Tensor]], Any]) -> Iterable[torch.UntypedStorage]:
+        """Runs the function on the capture's stream, where libraries then set up their workspaces, and vets it.
+
+        Gives the memory that it used, by weak references.
+        """
         with _HostWatch(self.device) as watch:
             result = function(self.inputs)
         if watch.found:
@@ -84,6 +92,7 @@ class CapturedCall:
         for leaf in tree_leaves(result):
             if not isinstance(leaf, (Tensor, *CONSTANTS)):
                 raise RuntimeError(f"it returns a {type(leaf).__name__}, which cannot be copied out of a graph")
+        return watch.storages
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         """The function's result, in memory of its own. Work goes on the current stream, after the previous call's."""

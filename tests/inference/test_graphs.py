@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -196,6 +197,23 @@ def test_a_model_that_needs_the_host_runs_eagerly(device, function, mode):
         outputs = [model(x) for x in inputs]
     assert len(caught) == 1
     assert_close(outputs, [function(x) for x in inputs])
+
+
+def test_a_graph_keeps_the_cached_tensors_that_it_reads(device):
+    cache, scratch = {}, []
+
+    def add_grid(tensors):
+        if not cache:
+            cache["grid"] = torch.arange(6.0, device=device)[None]
+        doubled = tensors[0] * 2
+        scratch.append(weakref.ref(doubled.untyped_storage()))
+        return doubled + cache["grid"]
+
+    call = capture.CapturedCall(add_grid, [image(device)])
+    grid = weakref.ref(cache.pop("grid").untyped_storage())
+    del call.graph  # the stand-in holds tensors, which a CUDA graph does not
+    assert grid() is not None
+    assert scratch[0]() is None
 
 
 def test_an_opaque_result_is_never_shared(device):
