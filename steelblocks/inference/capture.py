@@ -1,8 +1,10 @@
 """One function call, captured as a CUDA graph."""
 
+import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +16,23 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 CONSTANTS = (type(None), bool, int, float, str)
 
 _capturing = threading.Lock()  # a process can capture one graph at a time
+
+
+@contextmanager
+def _recording(graph: cuda.CUDAGraph) -> Iterator[None]:
+    # Dropped graphs' memory and the rehearsal's is cached where nothing else can use it, and a capture cannot free it.
+    cuda.empty_cache()
+    collecting = gc.isenabled()
+    gc.disable()  # collecting a dead graph would break this capture
+    try:
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            yield
+        finally:
+            graph.capture_end()
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class _HostWatch(TorchDispatchMode):
@@ -69,11 +88,8 @@ class CapturedCall:
                 # and replaces when another shape comes.
                 self.borrowed = list(self._rehearse(function))
                 self.graph = cuda.CUDAGraph()
-                self.graph.capture_begin(capture_error_mode="thread_local")
-                try:
+                with _recording(self.graph):
                     result = function(self.inputs)
-                finally:
-                    self.graph.capture_end()
             finally:
                 self.home.wait_stream(side)
         self.outputs, self.structure = tree_flatten(result)

@@ -1,6 +1,7 @@
 """Every test runs on CUDA, and on the CPU with a stand-in that records operators and replays them in place."""
 
 import copy
+import gc
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -55,6 +56,7 @@ def device(request, monkeypatch):
             Stream=lambda device, priority: stream,
             current_stream=lambda device: stream,
             device=nullcontext,
+            empty_cache=lambda: None,
             stream=nullcontext,
             is_current_stream_capturing=lambda: False,
         )
@@ -214,6 +216,26 @@ def test_a_graph_keeps_the_cached_tensors_that_it_reads(device):
     del call.graph  # the stand-in holds tensors, which a CUDA graph does not
     assert grid() is not None
     assert scratch[0]() is None
+
+
+def test_no_garbage_is_collected_during_a_capture(device):
+    def note(tensors):
+        collecting.append(gc.isenabled())
+        return tensors[0] + 1
+
+    collecting = []
+    capture.CapturedCall(note, [image(device)])
+    assert collecting == [True, False]
+    assert gc.isenabled()
+
+
+@pytest.mark.gpu
+def test_dropped_graphs_give_their_memory_back():
+    x, reserved = image("cuda", 2048), []
+    for _ in range(10):
+        assert replays(wrapped("cuda"), x)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] < reserved[1] + 8 * x.nbytes
 
 
 def test_an_opaque_result_is_never_shared(device):
