@@ -12,8 +12,12 @@ from torch import Tensor, cuda
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+aten = torch.ops.aten
+
 # What may go into a captured call, or come out of it, beside tensors.
 CONSTANTS = (type(None), bool, int, float, str)
+
+_COPIES = (aten.to, aten._to_copy, aten.copy_, aten.type_as)
 
 _capturing = threading.Lock()  # a process can capture one graph at a time
 
@@ -52,15 +56,23 @@ class _HostWatch(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
         self.storages.update(tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided)
-        if func is torch.ops.aten.index.Tensor:  # tagged as dynamic, which it is only for masks
+        if func is aten.index.Tensor:  # tagged as dynamic, which it is only for masks
             dynamic = any(index is not None and index.dtype == torch.bool for index in args[1])
-        elif func is torch.ops.aten.is_nonzero.default:  # `if tensor:` in inference mode, which has no tag
+        elif func.overloadpacket in (aten.index_put, aten.index_put_):  # one number from the host is only a fill
+            fills = args[2].dim() == 0 and args[2].is_cpu
+            dynamic = not fills and any(index is not None and index.dtype == torch.bool for index in args[1])
+        elif func is aten.is_nonzero.default:  # `if tensor:` in inference mode, which has no tag
             dynamic = True
         else:
             dynamic = torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags
+        # A number on the host can be an operand, but not be copied to or from the device.
+        crosses = func.overloadpacket in _COPIES and any(tensor.device == self.device for tensor in tensors)
+        held = [tensor for tensor in tensors if tensor.numel() > 0 and (tensor.dim() > 0 or crosses)]
         if dynamic:
             self.found = f"{func} waits for values from the device"
-        elif any(tensor.device != self.device and tensor.dim() > 0 and tensor.numel() > 0 for tensor in tensors):
+        elif func is aten.lift_fresh.default and result.device == self.device:  # all that torch.tensor() shows
+            self.found = f"a tensor on {self.device} is made from values on the host"
+        elif any(tensor.device != self.device for tensor in held):
             self.found = f"{func} uses a tensor that is not on {self.device}"
         return result
 

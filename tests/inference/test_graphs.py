@@ -188,14 +188,21 @@ def test_gradients_and_training_are_eager(device):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x * x.max().item(), lambda x: x[x > 0], lambda x: x if x.sum() > 0 else -x, lambda x: x.nonzero()],
-    ids=["item", "mask", "branch", "nonzero"],
+    [
+        lambda x: x * x.max().item(),
+        lambda x: x[x > 0],
+        lambda x: x if x.sum() > 0 else -x,
+        lambda x: x.nonzero(),
+        lambda x: x.index_put((x > 0,), x.new_zeros(1)),
+        lambda x: x * x.new_tensor([2.0]),
+    ],
+    ids=["item", "mask", "branch", "nonzero", "masked-write", "literal"],
 )
 def test_a_model_that_needs_the_host_runs_eagerly(device, function, mode):
     module = nn.Module().eval()
     module.forward = function
     model, inputs = GraphReplay(module), [image(device) for _ in range(5)]
-    with mode(), pytest.warns(UserWarning, match="waits for values") as caught:
+    with mode(), pytest.warns(UserWarning, match="waits for values|values on the host") as caught:
         outputs = [model(x) for x in inputs]
     assert len(caught) == 1
     assert_close(outputs, [function(x) for x in inputs])
@@ -236,6 +243,19 @@ def test_dropped_graphs_give_their_memory_back():
         assert replays(wrapped("cuda"), x)
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] < reserved[1] + 8 * x.nbytes
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("function", "refused"),
+    [(lambda x, n: x * n.double(), False), (lambda x, n: x * n.to(x), True), (lambda x, n: x.copy_(n), True)],
+    ids=["operand", "moved", "copied"],
+)
+def test_a_number_on_the_host_may_be_used_but_not_copied(function, refused, mode):
+    x, number = torch.empty(3, device="meta"), torch.ones(())
+    with mode(), capture._HostWatch(x.device) as watch:
+        function(x, number)
+    assert (watch.found is not None) == refused
 
 
 def test_an_opaque_result_is_never_shared(device):
