@@ -1,10 +1,14 @@
 """The pieces that the kernels share, and the checks that stand in for a GPU."""
 
+import importlib
+from unittest import mock
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 
+from steelblocks import kernels
 from steelblocks.kernels import statistics
 from steelblocks.kernels.activation import activate, slope
 from steelblocks.kernels.dot import conv_precision, dot, matmul_precision
@@ -97,6 +101,20 @@ def test_moments_gathered_by_a_kernel(device):
 def test_sum_parts(device, parts):
     partials = torch.randn(parts, 3, 7, device=device)
     torch.testing.assert_close(statistics.sum_parts(partials), partials.double().sum(0).float())
+
+
+def test_the_back_end_is_missing_where_triton_cannot_build(monkeypatch, tmp_path):
+    """As in a container that has a GPU and no C compiler. The reference then serves, with a warning."""
+    monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRITON_LIBCUDA_PATH", str(tmp_path))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(triton.runtime, "driver", type(triton.runtime.driver)())
+    with (
+        mock.patch("triton.backends.nvidia.driver.CudaDriver.is_active", return_value=True),
+        pytest.raises(ImportError, match=r"needs GCC or Clang.*no-compiler"),
+    ):
+        importlib.reload(kernels)
 
 
 @triton.jit
