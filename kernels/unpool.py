@@ -1,0 +1,17 @@
+"""x plus values at the places of its maxima, on the kernels of `pool`."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .pool import add_at_maxima, read_at_maxima
+
+
+def forward(x: Tensor, values: Tensor) -> list[Tensor]:
+    return [add_at_maxima(x, values, True)]
+
+
+def backward(
+    grad: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], x: Tensor, values: Tensor
+) -> list[Tensor | None]:
+    return [grad, read_at_maxima(x, grad) if needs[1] else None]
