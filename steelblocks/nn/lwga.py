@@ -1,20 +1,28 @@
 """Lightweight grouped attention."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from steelblocks.layout import in_format_of, is_exporting, to_channels_last
-from steelblocks.nn.conv import convolve
+from steelblocks.nn.conv import convolve, is_ordinary
 from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, track, uses_batch
-from steelblocks.ops import blend, pixel_mlp, strip_gate
+from steelblocks.ops import blend, lwga, pixel_mlp, strip_gate
 from steelblocks.ops.attention import HEAD_WIDTH, attention
-from steelblocks.ops.operation import autocast
+from steelblocks.ops.lwga import FAR_DILATION, MODES
+from steelblocks.ops.operation import autocast, needs_grad
 from steelblocks.ops.pool import pool
 from steelblocks.ops.unpool import add_unpooled
 
-MODES = ("conv", "pooled", "full")
+
+def _keeps_size(conv: Any, dilation: int = 1) -> bool:
+    """True if `conv` is an ordinary convolution with this dilation, stride 1 and the padding that keeps the size."""
+    if not is_ordinary(conv):
+        return False
+    padding = dilation * (conv.kernel_size[0] // 2)
+    return (conv.stride, conv.padding, conv.dilation) == ((1, 1), (padding, padding), (dilation, dilation))
 
 
 class PixelMlp(nn.Module):
@@ -27,7 +35,7 @@ class PixelMlp(nn.Module):
         self.reduce = nn.Conv2d(hidden, channels, 1, bias=False)
 
     def _has_kernel(self, x: Tensor) -> bool:
-        plain = all(is_plain(conv, nn.Conv2d) and conv.bias is None for conv in (self.expand, self.reduce))
+        plain = all(_keeps_size(conv) and conv.bias is None for conv in (self.expand, self.reduce))
         return plain and is_fusable(self.norm) and pixel_mlp.operation.backend(x) != "reference"
 
     def _by_modules(self, x: Tensor) -> Tensor:
@@ -107,7 +115,7 @@ class SelectiveKernel(nn.Module):
         super().__init__()
         self.project_in = nn.Conv2d(channels, channels, 1)
         self.near = nn.Conv2d(channels, channels, 5, padding=2, groups=channels)
-        self.far = nn.Conv2d(channels, channels, 7, padding=9, dilation=3, groups=channels)
+        self.far = nn.Conv2d(channels, channels, 7, padding=3 * FAR_DILATION, dilation=FAR_DILATION, groups=channels)
         self.reduce_near = nn.Conv2d(channels, channels // 2, 1)
         self.reduce_far = nn.Conv2d(channels, channels // 2, 1)
         self.select = nn.Conv2d(2, 2, 7, padding=3)
@@ -119,7 +127,7 @@ class SelectiveKernel(nn.Module):
         near = convolve(self.near, features)
         far = convolve(self.far, near)
         near, far, select = convolve(self.reduce_near, near), convolve(self.reduce_far, far), self.select
-        if is_plain(select, nn.Conv2d):
+        if _keeps_size(select) and select.bias is not None:
             blended = blend.operation(near, far, select.weight, select.bias)[0]
         else:
             blended = blend.blend_with(select, near, far)
@@ -178,9 +186,40 @@ class LWGA(nn.Module):
         self.context = Context(quarter, mode)
         self.mix = Mixer(channels, 2 * channels)
 
+    def _in_one_call(self, x: Tensor) -> Tensor | None:
+        """Inference as one operation, or None unless a kernel can stand in for every layer."""
+        if lwga.operation.backend(x) == "reference":
+            return None
+        branches = point, local, strips, context, mix = self.point, self.local, self.strips, self.context, self.mix
+        if not all(map(is_plain, branches, (PointGate, Local, StripGate, Context, Mixer))):
+            return None
+        unit = context.unit
+        norms = point.norm, mix.norm, mix.out_norm, local.norm, strips.norm, context.norm
+        bare = point.expand, point.reduce, mix.expand, mix.reduce
+        if not (
+            is_plain(unit, SelectiveKernel if self.mode == "conv" else SelfAttention)
+            and all(is_plain(norm, nn.BatchNorm2d) and not norm.training for norm in norms)
+            and all(_keeps_size(conv) and conv.bias is None for conv in bare)
+            and _keeps_size(local.conv)
+            and all(_keeps_size(conv, FAR_DILATION if name == "far" else 1) for name, conv in unit._modules.items())
+        ):
+            return None
+        terms = [(norm.weight, norm.bias, norm.running_mean, norm.running_var) for norm in norms]
+        if any(tensor is None for norm in terms for tensor in norm):
+            return None
+        tensors = [bare[0].weight, *terms[0], bare[1].weight, bare[2].weight, *terms[1], bare[3].weight, *terms[2]]
+        tensors += local.conv.weight, local.conv.bias, *terms[3], strips.weight, *terms[4], *terms[5]
+        for conv in unit._modules.values():
+            tensors += conv.weight, conv.bias
+        if needs_grad(x, *tensors):
+            return None
+        return lwga.operation(x, *tensors, mode=self.mode, eps=[float(norm.eps) for norm in norms])[0]
+
     def forward(self, x: Tensor) -> Tensor:
         if not is_exporting() and (x.dim() != 4 or x.shape[1] != self.channels or 0 in x.shape[2:]):
             raise ValueError(f"expected an N×{self.channels}×H×W input with H, W ≥ 1, got {tuple(x.shape)}")
+        if not self.training and (result := self._in_one_call(x)) is not None:
+            return result
         skip = to_channels_last(x)
         groups = autocast(skip).split(self.channels // 4, 1)
         branches = (self.point, self.local, self.strips, self.context)

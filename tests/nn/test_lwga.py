@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from steelblocks import LWGA, use_backend
-from tests.maps import assert_all_close, feature_map, result_and_gradients, widened
+from steelblocks.ops import lwga
+from tests.maps import LAYOUTS, assert_all_close, feature_map, result_and_gradients, widened
 from tests.plain.lwga import PlainLWGA, from_block
 from tests.weights import as_if_trained
 
@@ -62,6 +64,30 @@ def test_reference_equals_the_plain_block(mode, size):
 def test_inference_equals_the_folded_plain_block(instruction_set, mode, channels, size):
     block, x = trained(channels, mode), feature_map(2, channels, *size)
     assert_all_close([block(x)], [from_block(block)(x)])
+
+
+@each_mode
+@pytest.mark.parametrize("layout", LAYOUTS)
+@torch.no_grad()
+def test_inference_is_one_operation(mode, layout):
+    block, x = trained(32, mode), feature_map(2, 32, 7, 9, layout=layout, grad=False)
+    for index, norm in enumerate(norms_of(block)):
+        norm.eps = 0.05 * (index + 1)
+    with mock.patch.object(lwga, "operation", wraps=lwga.operation) as operation:
+        result = block(x)
+    tensors, options = operation.call_args
+    assert lwga.operation.backend(*tensors, **options) == "cpu"
+    assert_all_close([result, *lwga.reference(*tensors, **options)], [from_block(block)(x)] * 2)
+    if layout == "channels_last":
+        torch.library.opcheck(lwga.operation.forward_op, (list(tensors), "cpu"), options, test_utils="test_faketensor")
+
+
+@pytest.mark.parametrize("change", [{"padding_mode": "replicate"}, {"dilation": (2, 2), "padding": (2, 2)}], ids=str)
+@torch.no_grad()
+def test_inference_honours_a_changed_convolution(change):
+    block, x = trained(16, "conv"), feature_map(2, 16, 7, 9)
+    vars(block.local.conv).update(change)
+    assert_all_close([block(x)], [PlainLWGA(block)(x)])
 
 
 @pytest.mark.parametrize(
@@ -225,9 +251,12 @@ def test_exports_to_onnx_with_dynamic_sizes(mode, dynamo):
 def test_empty_batch_meta_device_and_flop_count(mode):
     block = LWGA(16, mode)
     assert block(torch.empty(0, 16, 5, 4)).shape == (0, 16, 5, 4)
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        block.eval()(torch.randn(1, 16, 6, 6))
-    assert counter.get_total_flops() > 2 * 36 * 5 * 16**2
+    counts = []
+    for training in (True, False):  # operation by operation, and in one call
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            block.train(training)(torch.randn(1, 16, 6, 6))
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 2 * 36 * 5 * 16**2
     assert block.to("meta")(torch.empty(2, 16, 5, 4, device="meta")).shape == (2, 16, 5, 4)
 
 
