@@ -4,7 +4,6 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from enum import Enum
 from typing import Any
 
 import torch
@@ -19,9 +18,7 @@ from steelblocks.ops.operation import is_transformed, needs_grad
 DEVICE_TYPE = "cuda"
 
 
-class _Plan(Enum):
-    CAPTURE = "seen once; capture it if it comes again"
-    EAGER = "cannot be captured"
+_Plan = CapturedCall | int | None  # a graph, the number of calls so far, or None for what cannot be captured
 
 
 class _Cache:
@@ -29,7 +26,8 @@ class _Cache:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.plans: OrderedDict[Hashable, CapturedCall | _Plan] = OrderedDict()
+        self.plans: OrderedDict[Hashable, _Plan] = OrderedDict()
+        self.evicted = 0  # graphs
         self.slots: list[tuple[dict[str, Any], str]] = []
         self.stamp: list[Any] = []
 
@@ -76,7 +74,8 @@ class GraphReplay(nn.Module):
 
     A graph serves one set of input shapes, dtypes and device. It is captured on the second such call, so a shape that
     comes once costs nothing. Outputs are copies that a caller may keep. Threads may share the wrapper. Graphs are
-    dropped when the weights are moved, cast or changed.
+    dropped when the weights are moved, cast or changed. A capture costs many calls' time, so whenever `max_graphs` more
+    have been evicted, a shape must come twice as often before it is captured, up to 64 times.
 
     The module is simply called where a graph cannot serve: in training mode, on the CPU, for gradients, under export,
     compilation or another capture, and, with a warning, if it needs the host in the middle of its work. The module's
@@ -108,22 +107,23 @@ class GraphReplay(nn.Module):
         key, tensors, cache = (signature, structure), [leaf for leaf in leaves if type(leaf) is Tensor], self._cache
         with cache.lock:
             cache.follow(self.module)
-            plan = cache.plans.get(key)
-            if plan is None:
+            plan = cache.plans.get(key, 0)
+            if isinstance(plan, int) and plan < 2 ** min(cache.evicted // self.max_graphs, 6):
                 result = call(tensors)
                 differentiable = any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(result))
-                cache.plans[key] = _Plan.EAGER if differentiable else _Plan.CAPTURE
+                cache.plans[key] = None if differentiable else plan + 1
+                cache.plans.move_to_end(key)
                 if len(cache.plans) > self.max_graphs:
-                    cache.plans.popitem(last=False)
+                    cache.evicted += isinstance(cache.plans.popitem(last=False)[1], CapturedCall)
                 return result
             cache.plans.move_to_end(key)
-            if plan is _Plan.CAPTURE:
+            if isinstance(plan, int):
                 try:
                     plan = cache.plans[key] = CapturedCall(call, tensors)
                 except RuntimeError as error:
-                    plan = cache.plans[key] = _Plan.EAGER
+                    plan = cache.plans[key] = None
                     warnings.warn(f"{type(self.module).__name__} runs without a CUDA graph: {error}", stacklevel=4)
-            if not isinstance(plan, _Plan):
+            if plan is not None:
                 return plan(tensors)
         return call(tensors)
 

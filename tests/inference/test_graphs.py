@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -142,6 +143,17 @@ def test_the_least_recently_used_graph_goes(device):
     assert model.runs == runs + 1
     with pytest.raises(ValueError, match="max_graphs"):
         wrapped(device, max_graphs=0)
+
+
+def test_more_shapes_than_graphs_are_not_captured_again_and_again(device, monkeypatch):
+    captures, begin = [], capture._recording
+    monkeypatch.setattr(capture, "_recording", lambda graph: captures.append(1) or begin(graph))
+    model, sizes = wrapped(device, max_graphs=2), random.Random(0).choices(range(2, 7), k=300)
+    for size in sizes:
+        model(image(device, size))
+    assert 2 < len(captures) < 10
+    x = image(device)
+    assert any(replays(model, x) for _ in range(23))
 
 
 @pytest.mark.parametrize(
