@@ -33,7 +33,7 @@ class Reader {
 
   Argument read(py::handle value) const {
     Argument argument;
-    if (PyLong_Check(value.ptr())) {
+    if (PyLong_Check(value.ptr()) || (PyIndex_Check(value.ptr()) && !py::isinstance(value, tensor_type_))) {
       argument.kind = Argument::Kind::kInteger;
       argument.integer = value.cast<Index>();
     } else if (PyFloat_Check(value.ptr())) {
@@ -51,6 +51,7 @@ class Reader {
   Tensor read_tensor(py::handle value) const {
     require(py::isinstance(value, tensor_type_), "expected a tensor, a number or None");
     require(value.attr(on_device_).cast<bool>(), "a tensor is on the wrong device");
+    require(!value.attr(is_neg_)().cast<bool>(), "a tensor is a negated view; call resolve_neg() on it");
     Tensor tensor;
     const py::object dtype = value.attr(dtype_);
     for (const auto& [object, known] : dtypes_)
@@ -69,7 +70,7 @@ class Reader {
   }
 
   py::handle tensor_type_, on_device_ = intern(SB_DEVICE_TEST), dtype_ = intern("dtype"), shape_ = intern("shape"),
-                           stride_ = intern("stride"), data_ptr_ = intern("data_ptr");
+                           stride_ = intern("stride"), data_ptr_ = intern("data_ptr"), is_neg_ = intern("is_neg");
   std::vector<std::pair<py::handle, DType>> dtypes_;
 };
 

@@ -107,12 +107,11 @@ void convolve_dense(const Image<float>& input, const Stencil& s, const Right& we
   Index panel_parts = std::min(panels, ceil_div(threads, rows));
   if (panels % threads == 0 && taps * out.c > 2 * input.pixels()) panel_parts = threads;
   const Index row_parts = std::min(rows, std::max<Index>(1, threads / panel_parts));
-  const bool sparse = taps == 0 || s.reach_y() > 2 * input.h + 8 || s.reach_x() > 2 * input.w + 8;
   parallel_parts(row_parts * panel_parts, [&](Index part) {
     const Range mine = share(panels, panel_parts, part % panel_parts);
     const Job job{input, s, epilogue, out, weights.from_panel(mine.begin), share(rows, row_parts, part / panel_parts),
                   {mine.begin * weights.width, std::min(out.c, mine.end * weights.width)}};
-    sparse || (taps > 1 && input.c >= 96) ? tap_by_tap(job) : all_taps_at_once(job);
+    taps == 0 || (taps > 1 && input.c >= 96) ? tap_by_tap(job) : all_taps_at_once(job);
   });
 }
 

@@ -33,7 +33,7 @@ struct Window {
 struct Flat : Strided<float> {
   Index step;
 
-  Flat(const Strided<float>& view) : Strided<float>(view), step(w > 1 ? w_step : h_step) {
+  Flat(const Strided<float>& view) : Strided<float>(view), step(w > 1 ? w_step : h > 1 ? h_step : 1) {
     require(!data || h == 1 || w == 1 || h_step == w * w_step, "expected a contiguous or channels-last tensor");
   }
   // The number of elements, which must fill their memory with no gaps.

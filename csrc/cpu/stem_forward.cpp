@@ -1,8 +1,5 @@
 // The Sobel stem's batch statistics and its result.
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
+#include "cpu/pages.h"
 #include "cpu/eca.h"
 #include "cpu/reorder.h"
 #include "cpu/stem.h"
@@ -63,16 +60,6 @@ struct Planes {
         step((ceil_div(margin + round_up(stem.grid.cells, kTile), kLine) | 1) * kLine),
         per_image(kPhases * stem.channels * step) {}
 };
-
-// A large image's features are fresh memory on every call, and faulting them in by small pages would take longer than
-// working them out.
-void ask_for_huge_pages([[maybe_unused]] const float* data, [[maybe_unused]] Index count) {
-#ifdef MADV_HUGEPAGE
-  constexpr Index kPage = 2 << 20;
-  const Index begin = round_up(Index(data), kPage), end = Index(data + count) / kPage * kPage;
-  if (end - begin >= 4 * kPage) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 // Writes a chunk's features, and their sum for each channel.
 void write_features(const Chunk& chunk, const Branches& branches, const Matrix& fusion, const Planes& planes,
@@ -154,7 +141,7 @@ void stem_forward(const Tensor& image, const Tensor& texture, const Tensor& mix,
   constexpr Index kCachedFloats = 1 << 17;  // for each thread
   const Index group = std::clamp<Index>(thread_count() * kCachedFloats / planes.per_image, 1, images);
   const Scratch<> features(group * planes.per_image), sums(group * chunks * channels);
-  ask_for_huge_pages(features, group * planes.per_image);
+  advise_huge_pages(features, group * planes.per_image * sizeof(float));
 
   for (Index first = 0; first < images; first += group) {
     const Index count = std::min(group, images - first), work = count * stem.grid.cells * 9 * channels * channels / kLanes;

@@ -15,47 +15,52 @@ from steelblocks.models.detector import Detector
 from steelblocks.nn.conv import ConvBnAct, is_ordinary
 from steelblocks.nn.deform_conv import accelerate
 from steelblocks.nn.dlka import DLKA
-from steelblocks.nn.norms import is_plain, scale_and_shift
+from steelblocks.nn.norms import fold, is_foldable, is_plain
 from steelblocks.nn.repconv import RepConv
 
 
-def _can_fold(norm: Any) -> bool:
-    return (is_plain(norm, nn.BatchNorm2d) or is_plain(norm, nn.SyncBatchNorm)) and norm.running_var is not None
-
-
-def _fold_unit(unit: Any) -> nn.Module:
-    if is_plain(unit, RepConv) and is_ordinary(merged := unit.merged):
-        return FoldedConv(merged, merged.weight, merged.bias, "silu")
-    if is_plain(unit, ConvBnAct) and is_ordinary(conv := unit.conv) and _can_fold(unit.bn):
-        scale, shift = scale_and_shift(unit.bn)
-        bias = shift if conv.bias is None else shift + scale * conv.bias
-        return FoldedConv(conv, conv.weight * scale[:, None, None, None], bias, unit.activation)
-    return unit
+def _copy(model: nn.Module) -> nn.Module:
+    """`copy.deepcopy` alone refuses a tensor that has a history, such as a pruned weight or a kept activation."""
+    kept = [x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor) and not x.is_leaf]
+    return copy.deepcopy(model, {id(x): x.detach().clone() for x in kept})
 
 
 def _fold(module: Any, done: dict[nn.Module, nn.Module]) -> nn.Module:
     """The module with its units folded, or what replaces it. One that is used in two places stays one."""
     if module in done:
         return done[module]
-    if isinstance(module, RepConv) and all(_can_fold(norm) for norm in module.norms()):
-        module.reparameterize()
-    done[module] = folded = _fold_unit(module)
-    if folded is not module or isinstance(module, RepConv):
-        return folded
-    for name, child in module._modules.items():
-        if child is not None and name not in getattr(module, "reads_directly", ()):
-            module._modules[name] = _fold(child, done)
-    if type(module) is nn.Sequential:
-        for index in range(len(module) - 1):
-            pair: Any = module[index], module[index + 1]
-            if is_plain(pair[0], nn.Conv2d) and _can_fold(pair[1]):
-                module[index], module[index + 1] = fuse_conv_bn_eval(*pair), nn.Identity()
-    elif isinstance(module, DLKA):
+    done[module] = module
+    if isinstance(module, RepConv):
+        if type(module).forward is RepConv.forward and "forward" not in vars(module) and module.can_merge():
+            module.reparameterize()
+    elif is_plain(module, ConvBnAct) and is_ordinary(conv := module.conv) and is_foldable(module.bn):
+        done[module] = FoldedConv(conv, *fold(conv.weight, conv.bias, module.bn), module.activation)
+    else:
+        for name, child in module._modules.items():
+            if child is not None and name not in getattr(module, "reads_directly", ()):
+                module._modules[name] = _fold(child, done)
+    if isinstance(module, DLKA | RepConv):
         for conv in filter(is_ordinary, module.modules()):
             pack(conv)
     elif isinstance(module, Detector):
         module.defer_joins(FoldedConv)
-    return module
+    return done[module]
+
+
+def _fold_sequence(model: Any) -> None:
+    """Only from the root down: any other parent may read a convolution's result before its BatchNorm does."""
+    if type(model) is not nn.Sequential:
+        return
+    for index, layer in enumerate(model):
+        _fold_sequence(layer)
+        pair: Any = tuple(model[index : index + 2])
+        if len(pair) == 2 and is_plain(layer, nn.Conv2d) and is_foldable(pair[1]):
+            model[index], model[index + 1] = fuse_conv_bn_eval(*pair), nn.Identity()
+
+
+def _unpack_state(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
+    """safetensors takes only contiguous tensors."""
+    state.update({name: x.contiguous() for name, x in state.items() if isinstance(x, Tensor) and x.dim() == 4})
 
 
 def _cast(values: Any, dtype: torch.dtype) -> Any:
@@ -81,7 +86,13 @@ def deploy(model: nn.Module, half: bool | None = None) -> nn.Module:
     Args:
         half: Computes an fp32 model in fp16, casting inputs to it and outputs back to fp32. By default, on a GPU.
     """
-    deployed = _fold(accelerate(copy.deepcopy(model)).eval(), {}).eval().requires_grad_(False)
+    deployed = accelerate(_copy(model))
+    deployed.eval()  # not chained: some models' `train` returns nothing
+    _fold_sequence(deployed)
+    deployed = _fold(deployed, {})
+    deployed.eval()
+    deployed.requires_grad_(False)
+    deployed.register_state_dict_post_hook(_unpack_state)
     parameters = list(deployed.parameters())
     devices = {parameter.device for parameter in parameters}
     on_gpu = len(devices) == 1 and parameters[0].is_cuda

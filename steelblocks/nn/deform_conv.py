@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from steelblocks.ops.deform_conv import deform_conv2d
 from steelblocks.ops.window import IntPair, pair
 
+torch.fx.wrap("deform_conv2d")  # a leaf for torch.fx, as torchvision's is
+
 Model = TypeVar("Model", bound=nn.Module)
 
 

@@ -17,7 +17,9 @@ def make_norm(channels: int) -> nn.BatchNorm2d:
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """True if a kernel may stand in for calling `module`: no host has replaced it, wrapped it or hooked it."""
-    return type(module) is kind and not (
+    if type(module) is not kind or "forward" in module.__dict__:
+        return False
+    return not (
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
 
@@ -35,6 +37,8 @@ def norm_tensors(norm: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | Non
     """Weight, bias, mean and variance for an operation; the last two are None where the batch's are to be used."""
     if uses_batch(norm):
         return norm.weight, norm.bias, None, None
+    if torch.is_grad_enabled():  # autograd saves them, and a training call may update them before backward
+        return norm.weight, norm.bias, norm.running_mean.clone(), norm.running_var.clone()
     return norm.weight, norm.bias, norm.running_mean, norm.running_var
 
 
@@ -54,27 +58,30 @@ def track(norm: Any, statistics: Tensor, count: int) -> None:
     running_var.lerp_(variance * (count / (count - 1)), momentum)
 
 
-def scale_and_shift(norm: Any) -> tuple[Tensor, Tensor]:
-    """What a BatchNorm multiplies by and then adds in evaluation mode, in at least fp32."""
-    if getattr(norm, "running_var", None) is None:
-        raise ValueError(f"{type(norm).__name__} keeps no running statistics, so it cannot be folded")
+def is_foldable(norm: Any) -> bool:
+    kinds = (nn.BatchNorm2d, nn.SyncBatchNorm)
+    return any(is_plain(norm, kind) for kind in kinds) and norm.running_var is not None
+
+
+def fold(weight: Tensor, bias: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a convolution followed by `norm` in evaluation mode, in at least fp32."""
     scale = (norm.running_var.to(torch.promote_types(norm.running_var.dtype, torch.float32)) + norm.eps).rsqrt()
     if norm.weight is not None:
         scale = scale * norm.weight
-    shift = -norm.running_mean * scale
-    return scale, shift if norm.bias is None else shift + norm.bias
+    shift = scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
+    return weight * scale[:, None, None, None], shift if norm.bias is None else shift + norm.bias
 
 
 def normalise(
     inputs: Sequence[Tensor], norms: Sequence[Any], activation: str = "none", skip: Tensor | None = None
 ) -> Tensor:
     """activation(Σ norm(input)) + skip, in one operation where a kernel can stand in for the modules."""
-    first = inputs[0]
     if not is_exporting() and all(is_fusable(norm) for norm in norms):
+        if any(x.dtype != inputs[0].dtype for x in inputs):  # under autocast, RepConv's third branch is not lowered
+            inputs = [x.float() for x in inputs]
+        first = inputs[0]
         fused_skip = skip if skip is not None and (skip.dtype, skip.shape) == (first.dtype, first.shape) else None
-        tensors: list[Any] = [
-            t for x, norm in zip(inputs, norms, strict=True) for t in (x.to(first.dtype), *norm_tensors(norm))
-        ]
+        tensors: list[Any] = [t for x, norm in zip(inputs, norms, strict=True) for t in (x, *norm_tensors(norm))]
         options = {"eps": [norm.eps for norm in norms], "activation": activation}
         if norm_act.operation.backend(first) != "reference":
             result, statistics = norm_act.operation(*tensors, fused_skip, **options)

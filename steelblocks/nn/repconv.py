@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steelblocks.nn.conv import ConvBnAct, convolve
-from steelblocks.nn.norms import make_norm, normalise, scale_and_shift
+from steelblocks.nn.conv import ConvBnAct, convolve, is_ordinary
+from steelblocks.nn.norms import fold, is_foldable, make_norm, normalise
 
 
 class RepConv(nn.Module):
@@ -28,29 +28,37 @@ class RepConv(nn.Module):
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         if self.merged is not None:
             return convolve(self.merged, x, "silu", skip)
-        inputs, norms = [convolve(self.dense.conv, x), convolve(self.point.conv, x), x], self.norms()
-        return normalise(inputs[: len(norms)], norms, "silu", skip)
+        inputs, norms = [convolve(self.dense.conv, x), convolve(self.point.conv, x)], [self.dense.bn, self.point.bn]
+        if self.identity is not None:
+            inputs.append(x)
+            norms.append(self.identity)
+        return normalise(inputs, norms, "silu", skip)
 
-    def norms(self) -> list[nn.Module]:
-        """The BatchNorm of each branch that is still there."""
+    def can_merge(self) -> bool:
+        """False once merged, and if a host has hooked or changed a branch so that one convolution cannot equal them."""
         if self.merged is not None:
-            return []
-        return [norm for norm in (self.dense.bn, self.point.bn, self.identity) if norm is not None]
+            return False
+        plain = all(is_ordinary(unit.conv) and is_foldable(unit.bn) for unit in (self.dense, self.point))
+        return plain and (self.identity is None or is_foldable(self.identity))
 
     @torch.no_grad()
     def reparameterize(self) -> None:
         """Replaces the branches by the one convolution that they equal in evaluation mode. Idempotent."""
         if self.merged is not None:
             return
+        if not self.can_merge():
+            raise ValueError("RepConv cannot merge: a branch is hooked, replaced, or without running statistics")
         conv: Any = self.dense.conv
-        branches = [(conv.weight, self.dense.bn), (F.pad(self.point.conv.weight, (1, 1, 1, 1)), self.point.bn)]
+        point: Any = self.point.conv
+        folds = [
+            fold(conv.weight, conv.bias, self.dense.bn),
+            fold(F.pad(point.weight, (1,) * 4), point.bias, self.point.bn),
+        ]
         if self.identity is not None:
-            branches.append((nn.init.dirac_(torch.empty_like(conv.weight), conv.groups), self.identity))
-        folds = [(weight, *scale_and_shift(norm)) for weight, norm in branches]
+            folds.append(fold(nn.init.dirac_(torch.empty_like(conv.weight), conv.groups), None, self.identity))
         geometry = (conv.in_channels, conv.out_channels, 3, conv.stride, conv.padding, conv.dilation, conv.groups)
         merged = nn.Conv2d(*geometry, device="meta")
-        weight = torch.stack([weight * scale[:, None, None, None] for weight, scale, _ in folds]).sum(0)
-        bias = torch.stack([shift for _, _, shift in folds]).sum(0)
+        weight, bias = (torch.stack(terms).sum(0) for terms in zip(*folds, strict=True))
         merged.weight = nn.Parameter(torch.empty_like(conv.weight).copy_(weight), conv.weight.requires_grad)
         merged.bias = nn.Parameter(bias.to(conv.weight.dtype), conv.weight.requires_grad)
         del self.dense, self.point, self.identity

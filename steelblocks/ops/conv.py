@@ -74,6 +74,8 @@ def _supports(
     if activation != "none" and needs_grad(input, weight, bias, skip):  # the kernels do not keep its input
         return False
     if backend == "cpu":
+        if window[2] > sizes[2] + 16 or window[3] > sizes[3] + 16:  # the padded bands would dwarf the map
+            return False
         if not (takes_fp32(input, weight, bias, skip) and (groups == 1 or groups == sizes[1] == filters[0])):
             return False
     elif (

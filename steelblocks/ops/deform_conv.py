@@ -1,5 +1,6 @@
 """Deformable convolution (DCNv1 and, with a mask, DCNv2) with torchvision's interface."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from steelblocks.layout import empty_map, is_exporting, untraced
 from steelblocks.ops import deform_conv_onnx
-from steelblocks.ops.operation import Operation, autocast
+from steelblocks.ops.operation import Operation
 from steelblocks.ops.window import LIMIT, IntPair, flatten, is_depthwise, output_shape, pair, tap_positions
 
 
@@ -57,7 +58,9 @@ def reference(
     if mask is not None:
         samples = samples * mask.to(exact).reshape(points)
     filters = weight.to(exact).reshape(groups, out_channels // groups, group_channels * taps)
-    result = filters @ samples.reshape(n, groups, group_channels * taps, pixels)
+    lowered = torch.is_autocast_enabled("cpu" if input.is_cpu else "cuda")
+    with torch.autocast("cpu" if input.is_cpu else "cuda", enabled=False) if lowered else contextlib.nullcontext():
+        result = filters @ samples.reshape(n, groups, group_channels * taps, pixels)
     result = result.reshape(n, out_channels, out_height, out_width)
     if bias is not None:
         result = result + bias.to(exact)[:, None, None]
@@ -139,7 +142,7 @@ def deform_conv2d(
     """A convolution whose taps are moved by `offset` and sampled bilinearly, as `torchvision.ops.deform_conv2d`.
 
     Args:
-        input: N×C×H×W. The result has its dtype (or autocast's) and its memory format.
+        input: N×C×H×W. The result has its dtype, under autocast too, and its memory format.
         offset: N×2GK×Ho×Wo, for G offset groups and K taps: dy and then dx of each tap, in pixels.
         weight: O×(C/groups)×kh×kw.
         bias: O values.
@@ -152,5 +155,5 @@ def deform_conv2d(
     }
     untraced(_check, input, offset, weight, bias, mask, **window)
     if (opset := deform_conv_onnx.target_opset()) >= deform_conv_onnx.GRID_SAMPLE_OPSET:
-        return deform_conv_onnx.for_onnx(opset, autocast(input), offset, weight, bias, mask, **window)
-    return operation(autocast(input), offset, weight, bias, mask, **window)[0]
+        return deform_conv_onnx.for_onnx(opset, input, offset, weight, bias, mask, **window)
+    return operation(input, offset, weight, bias, mask, **window)[0]

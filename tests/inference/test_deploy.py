@@ -2,6 +2,7 @@ import copy
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 import torchvision
 from torch import nn
@@ -53,7 +54,7 @@ def test_a_deployed_detector_makes_no_concatenation():
 
 
 class Foreign(nn.Module):
-    """Shares a block, calls `view` on a convolution's result, and holds torchvision's deformable convolution."""
+    """Shares a block, taps a Sequential, calls `view`, and holds torchvision's deformable convolution."""
 
     def __init__(self):
         super().__init__()
@@ -65,7 +66,7 @@ class Foreign(nn.Module):
         self.dropout = nn.Dropout()
 
     def forward(self, x):
-        x = self.again(self.first(self.entry(x)))
+        x = self.again(self.first(self.entry(x) + self.entry[0](x)))
         return self.dropout(self.hooked(self.deform(x, x))).view(len(x), -1)
 
 
@@ -76,9 +77,21 @@ def test_any_model():
     assert deployed.first is deployed.again
     assert type(deployed.deform) is steelblocks.DeformConv2d
     assert type(model.deform) is torchvision.ops.DeformConv2d
-    assert [name for name, module in deployed.named_modules() if isinstance(module, nn.BatchNorm2d)] == ["hooked.bn"]
+    norms = [name for name, module in deployed.named_modules() if isinstance(module, nn.BatchNorm2d)]
+    assert norms == ["entry.1", "hooked.bn"]
     results = [m(x) for m in (deployed, model)]
     assert_all_close(*([result, *torch.autograd.grad(result.sum(), x)] for result in results))
+
+
+def test_a_sequence_is_folded_and_its_state_is_portable():
+    x = torch.rand(2, 3, 6, 6)
+    model = as_if_trained(nn.Sequential(nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16)), RepConv(16, 16)), x)
+    deployed = deploy(model)
+    assert not any(isinstance(module, nn.BatchNorm2d) for module in deployed.modules())
+    assert_all_close([deployed(x)], [model(x)])
+    fresh, features = RepConv(16, 16), model[0](x)
+    fresh.load_state_dict(safetensors.torch.load(safetensors.torch.save(deploy(model[1]).state_dict())))
+    assert_all_close([fresh(features)], [model[1](features)])
 
 
 def test_a_batchnorm_without_running_statistics_stays():

@@ -19,6 +19,11 @@ def test_starts_as_torchvisions_does(arguments):
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
+def test_is_a_leaf_for_fx():
+    layer, maps = DeformConv2d(2, 2, 1), [feature_map(1, 2, 3, 3) for _ in range(2)]
+    assert torch.equal(torch.fx.symbolic_trace(layer)(*maps), layer(*maps))
+
+
 def test_groups_must_divide():
     with pytest.raises(ValueError, match="groups must divide"):
         DeformConv2d(4, 6, 3, groups=4)

@@ -7,8 +7,9 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
-from steelblocks import ConvBnAct, RepConv
+from steelblocks import ConvBnAct, RepConv, deploy
 from steelblocks.nn.norms import normalise
 from tests.maps import LAYOUTS, assert_all_close, feature_map, result_and_gradients, widened
 from tests.plain import repconv as plain
@@ -113,8 +114,43 @@ def test_autocast():
     expected = result_and_gradients(block, x)
     with torch.autocast("cpu", torch.bfloat16):
         actual = result_and_gradients(block, x)
-    assert [t.dtype for t in actual] == [torch.bfloat16] + [torch.float32] * (len(actual) - 1)
+    assert {t.dtype for t in actual} == {torch.float32}
     assert_all_close(actual, expected, 0.03)
+
+
+def test_autocast_does_not_round_the_identity_branch():
+    block, x = RepConv(8, 8), feature_map(4, 8, 9, 9, mean=100, spread=0.1)
+    block.identity.momentum = 1.0
+    with torch.autocast("cpu", torch.bfloat16):
+        block(x)
+    assert_all_close([block.identity.running_var], [x.double().var((0, 2, 3))])
+
+
+def test_a_training_call_between_an_evaluation_and_its_backward():
+    block, x = trained(4, 4), feature_map(2, 4, 5, 5)
+    expected, result = torch.autograd.grad(block(x).sum(), x), block(x)
+    block.train()(x)
+    assert_all_close(torch.autograd.grad(result.sum(), x), expected)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda conv: setattr(conv, "padding_mode", "circular"),
+        lambda conv: setattr(conv, "forward", lambda x: 2 * x),
+        lambda conv: conv.register_forward_hook(lambda module, args, result: -result),
+        lambda conv: prune.l1_unstructured(conv, "weight", 0.5),
+    ],
+    ids=["circular", "patched", "hooked", "pruned"],
+)
+def test_a_changed_convolution_is_called_and_not_merged(change):
+    block, x = trained(4, 4), feature_map(2, 4, 5, 5)
+    before = block(x)
+    change(block.dense.conv)
+    assert not torch.allclose(block(x), before)
+    assert_all_close([deploy(block)(x)], [block(x)])
+    with pytest.raises(ValueError, match="cannot merge"):
+        block.reparameterize()
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -142,7 +143,7 @@ def test_autocast_and_mixed_dtypes(backend, groups):
     with torch.autocast("cpu", torch.bfloat16):
         result = padded(input, predictor(input), weight, bias)
     result.float().square().sum().backward()
-    assert result.dtype == torch.bfloat16
+    assert result.dtype == input.dtype
     assert all(x.grad.dtype == torch.float32 and x.grad.any() for x in (weight, bias, predictor.weight))
     mixed = [input.detach().half().requires_grad_(), offset, weight, bias]
     actual = result_and_gradients(padded, *mixed)
@@ -217,6 +218,12 @@ def test_mixed_devices_and_integer_tensors_are_refused():
         padded(input, offset.to("meta"), weight)
     with pytest.raises(TypeError, match="input must have a floating-point dtype"):
         padded(input.long(), offset, weight)
+
+
+def test_one_output_pixel_and_a_broadcast_gradient():
+    weight = torch.ones(1, 2, 3, 3, requires_grad=True)
+    deform_conv2d(torch.ones(1, 2, 3, 3), torch.zeros(1, 18, 1, 1), weight, stride=np.int64(1)).sum().backward()
+    assert torch.equal(weight.grad, torch.ones_like(weight))
 
 
 @each_kind
