@@ -1,9 +1,12 @@
 """A model's forward and backward passes as CUDA graphs, so that a step costs two launches and not a thousand."""
 
+import gc
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from steelblocks.ops import norm_act
 
 
 class _Maps(nn.Module):
@@ -27,8 +30,11 @@ class HalfPrecision(nn.Module):
 
     def __init__(self, model: nn.Module, example: Tensor | None) -> None:
         super().__init__()
+        if example is not None and norm_act.operation.backend(example) == "reference":
+            example = None  # the references copy constants from the host, which cannot be captured
         self.eager, self.shape = _Maps(model), None if example is None else example.shape
         if example is not None:
+            gc.collect()  # an earlier graph that is destroyed during a capture would invalidate it
             buffers = [buffer.clone() for buffer in model.buffers()]
             self.graphed: Any = torch.cuda.make_graphed_callables(_Maps(model), (example,))
             # The passes that precede a capture have moved BatchNorm's running statistics.

@@ -65,7 +65,7 @@ def test_autocast(device, dtype, groups):
         offset = predict(x)
         result = deform(x, offset)
     result.float().sum().backward()
-    assert result.dtype == dtype
+    assert result.dtype == x.dtype
     assert all(p.grad.dtype == torch.float32 and p.grad.any() for p in (*predict.parameters(), *deform.parameters()))
     with use_backend("reference"):
         assert_near([result], [deform(x, offset.float())], 2e-2)
