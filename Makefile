@@ -23,6 +23,7 @@ benchmarks: $(VENV)/installed
 	"$(BIN)/pytest" benchmarks --benchmark-columns=median,iqr,rounds $(ARGS)
 
 # The CPU kernels' tests on a copy of the package built with AddressSanitizer. Fresh memory is filled with NaN.
+# The test of peak memory is left out, since it would count the sanitizer's own.
 ASAN_TESTS ?= tests/ops tests/nn
 asan: export PATH := $(BIN):$(PATH)
 asan: $(VENV)/installed
@@ -36,7 +37,7 @@ asan: $(VENV)/installed
 	cd build/asan/tree && \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=16777216:malloc_context_size=0 \
-	  PYTHONPATH="$$PWD" python -m pytest --capture=sys $(ASAN_TESTS) $(ARGS)
+	  PYTHONPATH="$$PWD" python -m pytest --capture=sys -k "not scratch_is_under" $(ASAN_TESTS) $(ARGS)
 
 # Ultralytics, a peer in the tests, brings opencv-python, which needs libGL and overwrites the headless build's files.
 $(VENV)/installed: $(SOURCES)
