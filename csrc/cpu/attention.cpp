@@ -1,5 +1,9 @@
 // Self-attention with heads 4 wide. Vectors run along the queries and each key is broadcast, so that the softmax needs
 // no sum across lanes and no row of the attention matrix is stored. Logits are in base 2.
+#if defined(__GNUC__) && !defined(__clang__)  // or GCC emits the keys' long chains one after another, and the processor stalls
+#pragma GCC optimize("schedule-insns", "sched-pressure")
+#endif
+
 #include <cmath>
 
 #include "cpu/activation.h"

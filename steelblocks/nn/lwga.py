@@ -11,6 +11,7 @@ from steelblocks.nn.conv import convolve, is_ordinary
 from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, track, uses_batch
 from steelblocks.ops import blend, lwga, pixel_mlp, strip_gate
 from steelblocks.ops.attention import HEAD_WIDTH, attention
+from steelblocks.ops.fork import fork
 from steelblocks.ops.lwga import FAR_DILATION, MODES
 from steelblocks.ops.operation import autocast, needs_grad
 from steelblocks.ops.pool import pool
@@ -193,7 +194,7 @@ class LWGA(nn.Module):
         branches = point, local, strips, context, mix = self.point, self.local, self.strips, self.context, self.mix
         if not all(map(is_plain, branches, (PointGate, Local, StripGate, Context, Mixer))):
             return None
-        unit = context.unit
+        unit: Any = context.unit
         norms = point.norm, mix.norm, mix.out_norm, local.norm, strips.norm, context.norm
         bare = point.expand, point.reduce, mix.expand, mix.reduce
         if not (
@@ -220,8 +221,9 @@ class LWGA(nn.Module):
             raise ValueError(f"expected an N×{self.channels}×H×W input with H, W ≥ 1, got {tuple(x.shape)}")
         if not self.training and (result := self._in_one_call(x)) is not None:
             return result
-        skip = to_channels_last(x)
-        groups = autocast(skip).split(self.channels // 4, 1)
+        skip, quarter = to_channels_last(x), self.channels // 4
+        lowered = autocast(skip)
+        skip, *groups = fork(skip, quarter) if lowered.dtype == skip.dtype else (skip, *lowered.split(quarter, 1))
         branches = (self.point, self.local, self.strips, self.context)
         parts = [branch(group).to(group.dtype) for branch, group in zip(branches, groups, strict=True)]
         return in_format_of(self.mix(parts, skip), x)

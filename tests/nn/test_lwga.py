@@ -215,7 +215,12 @@ def test_second_derivatives_and_transforms(mode):
 
     def derivatives(module):
         (grad,) = torch.autograd.grad(module(x).square().sum(), x, create_graph=True)
-        return [*torch.autograd.grad(grad.square().sum(), x), torch.func.grad(lambda x: module(x).sum())(x.detach())]
+        batched = torch.autograd.grad(module(x), x, torch.stack([x, -x.flip(1)]).detach(), is_grads_batched=True)
+        return [
+            *batched,
+            *torch.autograd.grad(grad.square().sum(), x),
+            torch.func.grad(lambda x: module(x).sum())(x.detach()),
+        ]
 
     with sdpa_kernel(SDPBackend.MATH):
         expected = derivatives(PlainLWGA(block))

@@ -1,0 +1,31 @@
+"""A map both whole and in equal groups of channels, with one pass for its gradient where autograd would take two."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steelblocks.layout import is_exporting
+from steelblocks.ops.operation import is_transformed, needs_grad
+
+
+class _Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, width: int) -> tuple[Tensor, ...]:
+        return x.view_as(x), *x.split(width, 1)
+
+    @staticmethod
+    def backward(ctx: Any, whole: Tensor, *groups: Tensor) -> tuple[Tensor, None]:
+        if torch.is_grad_enabled() or is_transformed() or any(map(torch._C._functorch.is_legacy_batchedtensor, groups)):
+            return whole + torch.cat(groups, 1), None
+        total = torch.empty_like(whole, memory_format=torch.channels_last)
+        for group, part, target in zip(groups, whole.chunk(len(groups), 1), total.chunk(len(groups), 1), strict=True):
+            torch.add(part, group, out=target)
+        return total, None
+
+
+def fork(x: Tensor, width: int) -> tuple[Tensor, ...]:
+    """x, then its groups of `width` channels. On a GPU the extra launches would cost more than the pass saves."""
+    if x.is_cpu and needs_grad(x) and not (torch.compiler.is_compiling() or is_exporting() or is_transformed()):
+        return _Fork.apply(x, width)
+    return x, *x.split(width, 1)
