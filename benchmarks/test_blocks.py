@@ -13,7 +13,8 @@ from steelblocks.bench.measure import SavedMemory
 from steelblocks.bench.workload import Workload
 
 DEVICE = machine.default_device()
-HALF_PRECISION_PEER = (0.1, 0.0)  # torchvision holds its coordinates in half precision too
+# torch's channels-last BatchNorm loses digits on large maps, and torchvision holds coordinates in half precision.
+PEER_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.1}
 
 workload_of = functools.lru_cache(maxsize=1)(Workload)
 
@@ -31,5 +32,5 @@ def test_block(case, contender, record):
     if contender == OURS:
         error = workload.check(answer)
     else:  # a peer's result shows that it does the same work; its gradients are autograd's own
-        error = workload.check(answer[:1], HALF_PRECISION_PEER if workload.dtype == torch.float16 else None)
+        error = workload.check(answer[:1], (PEER_TOLERANCES[workload.dtype], 0.0))
     record(case, contender, step, error, saved.bytes)

@@ -133,8 +133,9 @@ class Workload:
 
     @functools.cached_property
     def expected(self) -> list[Tensor]:
+        """On contiguous maps: torch's channels-last BatchNorm on a CPU is off by 2e-4 over a million pixels."""
         with exact_reference():
-            return self.step(self.module, torch.channels_last, torch.float32)()
+            return self.step(self.module, torch.contiguous_format, torch.float32)()
 
     def check(self, answer: Sequence[Tensor], tolerances: tuple[float, float] | None = None) -> float:
         """The largest relative error of a result and of any gradients that follow it.

@@ -34,8 +34,9 @@ def _figures(case: Case, device: torch.device) -> list[str]:
     seconds = median_seconds(ours, SECONDS_PER_FIGURE)
     with use_backend("reference"):
         with reference_saved:
-            reference()
-        reference_seconds = median_seconds(reference, SECONDS_PER_FIGURE)
+            reference_seconds = median_seconds(reference, 0)
+        if device.type == "cuda" or reference_seconds < 0.5:  # a slower call gains nothing from a warm-up
+            reference_seconds = median_seconds(reference, SECONDS_PER_FIGURE)
     times = [f"{1e3 * seconds:.2f}", f"{1e3 * reference_seconds:.2f}", f"{reference_seconds / seconds:.1f}x"]
     memory = [f"{kept.bytes / 2**20:.1f}" if case.training else "" for kept in (saved, reference_saved)]
     return [f"{error:.0e}", *times, *memory]
