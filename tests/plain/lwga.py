@@ -62,10 +62,7 @@ class PlainLWGA(nn.Module):
         if self.folded_strips is None:
             t = F.conv2d(t, self.strip_kernel(), padding=6, groups=len(self.blur))
         else:
-            # oneDNN can be a hundred times slower on this convolution when it is channels-last.
-            weight, bias = self.folded_strips.weight.flatten().view(-1, 1, 13, 13), self.folded_strips.bias
-            t = F.conv2d(t.contiguous(), weight, bias, padding=6, groups=len(self.blur))
-            t = t.contiguous(memory_format=torch.channels_last)
+            t = self.folded_strips(t)
         return x * F.interpolate(self.strips.norm(t).sigmoid(), (height, width))
 
     def selective_kernel(self, x):
