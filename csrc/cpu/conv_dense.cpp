@@ -136,7 +136,9 @@ void dense_weight_grad(const Image<float>& input, const Stencil& s, const Image<
       Prefetcher upcoming;
       upcoming.add(input, s.fresh_pixels(input, {run.end, run.end + band_rows}));
       upcoming.add(grad, {run.end * s.width, (run.end + band_rows) * s.width});
-      const Left left{band.data(), 0, s.x_stride * band.pitch(), s.width, offsets, band.row_offsets(), run.size()};
+      const Index step = s.x_stride * band.pitch(), *const starts = band.row_offsets();
+      const bool unbroken = starts[run.size() - 1] - starts[0] == (run.size() - 1) * s.width * step && s.taps.size() == 1 && s.y_stride == 1;
+      const Left left{band.data(), 0, step, unbroken ? run.size() * s.width : s.width, offsets, starts, unbroken ? 1 : run.size()};
       for_blocks({0, grad.c}, panel, [&](Range columns) {
         const float* const from = grad.pixel(run.begin * s.width) + columns.begin;
         for (Index pixel = 0; pixel < run.size() * s.width; ++pixel)

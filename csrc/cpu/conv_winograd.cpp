@@ -148,7 +148,7 @@ void expect(Prefetcher& prefetcher, const Image<float>& map, const Patches& patc
 bool suits_winograd(const Image<float>& input, const Stencil& s, Index out_channels) {
   const Index patches = Patches(input.n, s).count, weights = input.c * out_channels;
   return s.taps.size() == 9 && s.reach_y() == 3 && s.reach_x() == 3 && s.y_stride * s.x_stride * s.y_spacing * s.x_spacing == 1 &&
-         input.c >= 8 && weights <= 256 * 256 && patches >= (weights > 64 * 64 ? 48 : 24) && 16 * patches <= 2 * input.n * s.height * s.width;
+         input.c >= std::max<Index>(8, 3 * kLanes / 4) && weights <= 256 * 256 && patches >= (weights > 64 * 64 ? 48 : 24) && 16 * patches <= 2 * input.n * s.height * s.width;
 }
 
 bool convolve_winograd(const Image<float>& input, const Stencil& s, const Right& weights, const Epilogue& epilogue,
@@ -156,8 +156,7 @@ bool convolve_winograd(const Image<float>& input, const Stencil& s, const Right&
   const Patches patches(input.n, s);
   const Index panels = ceil_div(out.c, weights.width), plane_size = panels * input.c * weights.width;
   const Index filter_step = plane_size | kLanes;
-  const Scratch<> filters(kPlanes * filter_step);
-  parallel_ranges(panels * input.c, 8 * plane_size, [&](Range rows) {
+  const auto transform_filters = [&](Range rows, float* filters) {
     for (Index row = rows.begin; row < rows.end; ++row) {
       const float* const from = weights.from_panel(row / input.c).from_row(row % input.c).data;
       const Index tap_step = input.c * weights.step, width = std::min(weights.width, out.c - row / input.c * weights.width);
@@ -166,11 +165,18 @@ bool convolve_winograd(const Image<float>& input, const Stencil& s, const Right&
         transform<3, 6, of_filter>([&](int i) SB_LAMBDA { return load(from + i * tap_step + c); },
                                    [&](int i, Vec value) SB_LAMBDA { store(to + i * filter_step + c, value); });
     }
-  });
+  };
+  // A thread transforms small filters for itself sooner than it fetches them from another core's cache.
+  const bool shared = plane_size > 128 * 64;
+  const Scratch<> shared_filters(shared ? kPlanes * filter_step : 0);
+  if (shared) parallel_ranges(panels * input.c, 8 * plane_size, [&](Range rows) { transform_filters(rows, shared_filters); });
   std::atomic<bool> finite{true};
   const Index size = plane_size > 2048 && plane_size <= 4096 && weights.width == 4 * kLanes ? 12 : 24;
   parallel_ranges(patches.count, patches.count * (plane_size + 16 * (input.c + out.c)), [&](Range mine) {
     const Planes inputs(size, input.c), products(size, out.c);
+    const Scratch<> own_filters(shared ? 0 : kPlanes * filter_step);
+    if (!shared) transform_filters({0, panels * input.c}, own_filters);
+    const float* const filters = shared ? shared_filters : own_filters;
     for_blocks(mine, size, [&](Range block) {
       read_patches<6, of_input>(input, patches, block, s.taps[0].dy, s.taps[0].dx, inputs);
       Prefetcher upcoming;

@@ -19,7 +19,8 @@ __attribute__((noinline)) void multiply_tiles(Range rows, Index last_lanes, cons
   const auto lanes = [&](int v) SB_LAMBDA { return v == Vectors - 1 ? last_lanes : kLanes; };
   const Index step = left.step, span = left.depth * step, right_step = panel.step;
   for (Index first = rows.begin; first < rows.end; first += Rows) {
-    if (upcoming) upcoming->advance(left.depth * left.segment_count * Rows * Vectors / 2);
+    constexpr Index kFetched = 2 * Rows * Vectors;  // bytes in a step: about what memory delivers in that time
+    Index fetch = upcoming ? upcoming->take(left.depth * left.segment_count * kFetched) : 0;
     const Index count = rows.end - first;
     const float* row[Rows];
     Vec sums[Rows][Vectors];
@@ -37,7 +38,7 @@ __attribute__((noinline)) void multiply_tiles(Range rows, Index last_lanes, cons
       Index k = left.segments ? left.segments[s] : 0;
       const Index end = k + span;
       if (panel.segments) right = panel.data + panel.segments[s] * right_step;
-      do {
+      const auto multiply = [&]() SB_LAMBDA {
         Vec weights[Vectors];
         SB_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load(right + v * kLanes);
         SB_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -46,7 +47,14 @@ __attribute__((noinline)) void multiply_tiles(Range rows, Index last_lanes, cons
         }
         right += right_step, k += step;
         keep_in_register(k);
-      } while (k != end);
+      };
+      if (fetch) {
+        do multiply(), __builtin_prefetch(reinterpret_cast<void*>(fetch), 0, 2), fetch += kFetched;
+        while (k != end);
+      } else {
+        do multiply();
+        while (k != end);
+      }
     }
     const auto put = [&, data = out.data, listed = out.rows, row_step = out.row_step](bool accumulate, Index valid, auto lanes) SB_LAMBDA {
       SB_UNROLL for (int r = 0; r < Rows; ++r)
