@@ -11,7 +11,7 @@ enum class Activation { kNone, kSilu, kGelu, kSigmoid };
 // 2^x. It overflows to infinity, but stops at 2^-100: subnormal numbers are slow.
 SB_INLINE Vec exp2(Vec x) {
 #ifdef __AVX512DQ__
-  x = _mm512_max_ps(splat(-100), x);
+  x = _mm512_maskz_max_ps(0xffff, splat(-100), x);  // GCC 12 warns of the unmasked forms
   const Vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT);
 #else
   x = at_most(at_least(x, splat(-100)), splat(128));
@@ -21,7 +21,7 @@ SB_INLINE Vec exp2(Vec x) {
   const Vec p = ((((1.326472720e-3f * f + 9.671512640e-3f) * f + 5.550733744e-2f) * f + 2.402224208e-1f) * f +
                  6.931469776e-1f) * f + 1.0f;
 #ifdef __AVX512DQ__
-  return _mm512_scalef_ps(p, x - f);
+  return _mm512_maskz_scalef_ps(0xffff, p, x - f);
 #else
   using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
   return p * Vec((Bits(shifted) << 23) + 0x3f800000u);
