@@ -82,7 +82,7 @@ def normalise(
         first = inputs[0]
         fused_skip = skip if skip is not None and (skip.dtype, skip.shape) == (first.dtype, first.shape) else None
         tensors: list[Any] = [t for x, norm in zip(inputs, norms, strict=True) for t in (x, *norm_tensors(norm))]
-        options = {"eps": [norm.eps for norm in norms], "activation": activation}
+        options: dict[str, Any] = {"eps": [norm.eps for norm in norms], "activation": activation}
         if norm_act.operation.backend(first) != "reference":
             result, statistics = norm_act.operation(*tensors, fused_skip, **options)
             for index, norm in enumerate(norms):

@@ -62,19 +62,6 @@ class Case:
     limits: Limits | None = None
 
 
-def feature_map(*shape, dtype=torch.float32, layout="channels_last", mean=0.0, spread=1.0, grad=True):
-    """A random map: "channels_last", "contiguous", "sliced" from more channels, or "transposed"."""
-    return laid_out((torch.randn(shape) * spread + mean).to(dtype), layout).requires_grad_(grad)
-
-
-def laid_out(x, layout):
-    if layout == "sliced":
-        gap = torch.full_like(x, torch.nan)
-        return laid_out(torch.cat([gap, x, gap], 1), "channels_last")[:, x.shape[1] : 2 * x.shape[1]]
-    order = {"contiguous": (0, 1, 2, 3), "channels_last": (0, 2, 3, 1), "transposed": (0, 1, 3, 2)}[layout]
-    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
-
-
 @contextlib.contextmanager
 def _strict_kernels():
     """The Triton back end without TF32, with NaN in every fresh buffer. Fails if no kernel is launched."""

@@ -3,7 +3,8 @@ import functools
 import torch
 
 from steelblocks import DLKA, deform_conv2d
-from tests.kernels.cases import Case, Limits, checks_of, feature_map, laid_out
+from tests.kernels.cases import Case, Limits, checks_of
+from tests.maps import feature_map, laid_out
 
 NAMES = ("input", "offset", "weight", "bias", "mask")
 

@@ -1,7 +1,8 @@
 import torch
 
 from steelblocks import ECA
-from tests.kernels.cases import Case, Limits, checks_of, feature_map
+from tests.kernels.cases import Case, Limits, checks_of
+from tests.maps import feature_map
 
 
 def eca(shape, **options):

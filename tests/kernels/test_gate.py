@@ -1,7 +1,8 @@
 import torch
 
 from steelblocks.ops.gate import gated_skip
-from tests.kernels.cases import Case, Limits, checks_of, feature_map
+from tests.kernels.cases import Case, Limits, checks_of
+from tests.maps import feature_map
 
 
 def gate(shape, layouts=("channels_last",) * 3, dtypes=(torch.float32,) * 3, needs=(True,) * 3, spread=1.0):

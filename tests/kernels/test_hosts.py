@@ -5,9 +5,10 @@ import torch
 
 from steelblocks import DLKA, DeformConv2d, RepConv, use_backend
 from steelblocks.ops import deform_conv, gate, norm_act
-from tests.kernels.cases import feature_map, on_triton, traced_on_triton
+from tests.kernels.cases import on_triton, traced_on_triton
 from tests.kernels.test_deform_conv import problem
 from tests.kernels.test_norm_act import arguments
+from tests.maps import feature_map
 
 WINDOW = {"stride": [1, 1], "padding": [0, 0], "dilation": [1, 1]}
 CALLS = {

@@ -3,7 +3,8 @@ import torch
 
 from steelblocks import ConvBnAct, RepConv
 from steelblocks.ops import norm_act
-from tests.kernels.cases import Case, Limits, checks_of, feature_map, on_triton
+from tests.kernels.cases import Case, Limits, checks_of, on_triton
+from tests.maps import feature_map
 
 
 def arguments(shape, modes, layouts=("channels_last",) * 3, skip=False, maps=True, parameters=True, **values):

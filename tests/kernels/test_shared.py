@@ -14,8 +14,9 @@ from steelblocks.kernels.activation import activate, slope
 from steelblocks.kernels.dot import conv_precision, dot, matmul_precision
 from steelblocks.kernels.statistics import add_tile, store_moments
 from steelblocks.ops.activation import ACTIVATION_CODES, ACTIVATIONS
-from tests.kernels.cases import laid_out, on_triton
+from tests.kernels.cases import on_triton
 from tests.kernels.workers import call_in
+from tests.maps import laid_out
 
 
 @triton.jit

@@ -2,7 +2,8 @@ import torch
 from torch import nn
 
 from steelblocks import SobelStem
-from tests.kernels.cases import Case, Limits, checks_of, feature_map
+from tests.kernels.cases import Case, Limits, checks_of
+from tests.maps import feature_map
 
 KERNELS = ["stem_moments", "stem_features", "stem_result", "stem_reduction_sums", "stem_branch_gradient"]
 
