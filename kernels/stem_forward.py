@@ -39,8 +39,8 @@ def stem_moments(stem, moments, bands, OF_FUSION: tl.constexpr, S: tl.constexpr)
         affine, mix = folded(load_norm(stem, 0, tl.arange(0, S.hidden_block), S.hidden, S)), load_mix(stem, channel, S)
     else:
         channel = tl.arange(0, S.hidden_block)
-        affine: tl.constexpr = None
-        mix: tl.constexpr = None
+        affine: tl.constexpr = None  # type: ignore[no-redef]
+        mix: tl.constexpr = None  # type: ignore[no-redef]
 
     values, valid = _tile_values(stem, image, start, filters, affine, mix, S)
     count = tl.minimum(area - start, S.pixels)
