@@ -12,7 +12,7 @@ from steelblocks.ops.operation import is_transformed, needs_grad
 class _Fork(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, width: int) -> tuple[Tensor, ...]:
-        return x.view_as(x), *x.split(width, 1)
+        return x[...], *x.split(width, 1)
 
     @staticmethod
     def backward(ctx: Any, whole: Tensor, *groups: Tensor) -> tuple[Tensor, None]:

@@ -187,7 +187,8 @@ class Operation:
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             # Fresh views keep the partial derivatives apart when one tensor is passed twice, or computed from another.
-            inputs = [t.view_as(t) if need else t for t, need in zip(tensors, needs, strict=True)]
+            # `view_as` would give a single channels-last image strides that torch's BatchNorm misreads on the CPU.
+            inputs = [t[...] if need else t for t, need in zip(tensors, needs, strict=True)]
             result = self.reference(*inputs, **options)[0]
             wanted = [t for t, need in zip(inputs, needs, strict=True) if need]
             return torch.autograd.grad(result, wanted, grad, create_graph=create_graph, materialize_grads=True)

@@ -29,6 +29,16 @@ def test_runs_on_zeros_and_on_what_uninitialised_memory_may_hold(name, fill):
 
 
 @pytest.mark.parametrize("layout", ["channels_last", "contiguous"])
+def test_gradients_of_a_single_image_are_the_same_when_their_graph_is_kept(name, layout):
+    x = example(name, layout)[:1].requires_grad_()
+    block = as_if_trained(BLOCKS[name](), example(name))
+    result = block(x)
+    grad = torch.randn(result.shape)
+    plain = torch.autograd.grad(result, x, grad, retain_graph=True)
+    assert_all_close(torch.autograd.grad(result, x, grad, create_graph=True), plain, 1e-4)
+
+
+@pytest.mark.parametrize("layout", ["channels_last", "contiguous"])
 @torch.no_grad()
 def test_deployed_equals_evaluation_mode_and_keeps_the_format(name, layout):
     x = example(name, layout)
