@@ -18,12 +18,17 @@ from steelblocks.ops.pool import pool
 from steelblocks.ops.unpool import add_unpooled
 
 
-def _keeps_size(conv: Any, dilation: int = 1) -> bool:
-    """True if `conv` is an ordinary convolution with this dilation, stride 1 and the padding that keeps the size."""
-    if not is_ordinary(conv):
+# The context's convolutions that are not dense and 1×1: their size and dilation, and whether they are depthwise.
+_WINDOWS = {"near": (5, 1, True), "far": (7, FAR_DILATION, True), "select": (7, 1, False)}
+
+
+def _has_window(conv: Any, size: int = 1, dilation: int = 1, depthwise: bool = False) -> bool:
+    """True for an ordinary convolution of this kind, with stride 1 and the padding that keeps the map's size."""
+    if not is_ordinary(conv) or conv.groups != (conv.out_channels if depthwise else 1):
         return False
-    padding = dilation * (conv.kernel_size[0] // 2)
-    return (conv.stride, conv.padding, conv.dilation) == ((1, 1), (padding, padding), (dilation, dilation))
+    padding = dilation * (size // 2)
+    window = conv.kernel_size, conv.stride, conv.padding, conv.dilation
+    return window == ((size, size), (1, 1), (padding, padding), (dilation, dilation))
 
 
 class PixelMlp(nn.Module):
@@ -36,7 +41,7 @@ class PixelMlp(nn.Module):
         self.reduce = nn.Conv2d(hidden, channels, 1, bias=False)
 
     def _has_kernel(self, x: Tensor) -> bool:
-        plain = all(_keeps_size(conv) and conv.bias is None for conv in (self.expand, self.reduce))
+        plain = all(_has_window(conv) and conv.bias is None for conv in (self.expand, self.reduce))
         return plain and is_fusable(self.norm) and pixel_mlp.operation.backend(x) != "reference"
 
     def _by_modules(self, x: Tensor) -> Tensor:
@@ -128,7 +133,7 @@ class SelectiveKernel(nn.Module):
         near = convolve(self.near, features)
         far = convolve(self.far, near)
         near, far, select = convolve(self.reduce_near, near), convolve(self.reduce_far, far), self.select
-        if _keeps_size(select) and select.bias is not None:
+        if _has_window(select, 7) and select.bias is not None:
             blended = blend.operation(near, far, select.weight, select.bias)[0]
         else:
             blended = blend.blend_with(select, near, far)
@@ -198,11 +203,12 @@ class LWGA(nn.Module):
         norms = point.norm, mix.norm, mix.out_norm, local.norm, strips.norm, context.norm
         bare = point.expand, point.reduce, mix.expand, mix.reduce
         if not (
-            is_plain(unit, SelectiveKernel if self.mode == "conv" else SelfAttention)
+            is_plain(unit, SelectiveKernel if context.mode == "conv" else SelfAttention)
             and all(is_plain(norm, nn.BatchNorm2d) and not norm.training for norm in norms)
-            and all(_keeps_size(conv) and conv.bias is None for conv in bare)
-            and _keeps_size(local.conv)
-            and all(_keeps_size(conv, FAR_DILATION if name == "far" else 1) for name, conv in unit._modules.items())
+            and all(_has_window(conv) and conv.bias is None for conv in bare)
+            and _has_window(local.conv, 3)
+            and all(_has_window(conv, *_WINDOWS.get(name, ())) for name, conv in unit._modules.items())
+            and (context.mode != "conv" or unit.select.bias is not None)
         ):
             return None
         terms = [(norm.weight, norm.bias, norm.running_mean, norm.running_var) for norm in norms]
@@ -214,7 +220,7 @@ class LWGA(nn.Module):
             tensors += conv.weight, conv.bias
         if needs_grad(x, *tensors):
             return None
-        return lwga.operation(x, *tensors, mode=self.mode, eps=[float(norm.eps) for norm in norms])[0]
+        return lwga.operation(x, *tensors, mode=context.mode, eps=[float(norm.eps) for norm in norms])[0]
 
     def forward(self, x: Tensor) -> Tensor:
         if not is_exporting() and (x.dim() != 4 or x.shape[1] != self.channels or 0 in x.shape[2:]):

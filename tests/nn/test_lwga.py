@@ -90,6 +90,35 @@ def test_inference_honours_a_changed_convolution(change):
     assert_all_close([block(x)], [PlainLWGA(block)(x)])
 
 
+REPLACEMENTS = {
+    "point.expand": lambda: nn.Conv2d(4, 16, 3, padding=1, bias=False),
+    "mix.reduce": lambda: nn.Conv2d(32, 16, 1, groups=2, bias=False),
+    "local.conv": lambda: nn.Conv2d(4, 4, 3, padding=1, groups=2),
+    "context.unit.select": lambda: nn.Conv2d(2, 2, 3, padding=1),
+    "context.unit.near": lambda: nn.Conv2d(4, 4, 5, padding=2, groups=2),
+}
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    ("name", "build"),
+    [*REPLACEMENTS.items(), ("context.unit.select", lambda: nn.Conv2d(2, 2, 7, padding=3, bias=False))],
+    ids=[*REPLACEMENTS, "no-bias"],
+)
+@torch.no_grad()
+def test_a_convolution_of_another_shape_is_called(name, build, training):
+    block, x = trained(16, "conv").train(training), feature_map(2, 16, 7, 9)
+    block.set_submodule(name, build())
+    assert_all_close([block(x)], [block.double()(x.double())])
+
+
+@torch.no_grad()
+def test_inference_follows_the_mode_of_a_replaced_context():
+    block, x = trained(16, "pooled"), feature_map(2, 16, 7, 9)
+    block.context = trained(16, "full").context
+    assert_all_close([block(x)], [block.double()(x.double())])
+
+
 @pytest.mark.parametrize(
     ("strip", "index", "offset"), [(0, 0, (-5, -1)), (1, 2, (1, -5)), (2, 2, (-5, 6)), (3, 30, (-6, 5))]
 )
