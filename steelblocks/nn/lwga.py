@@ -17,7 +17,6 @@ from steelblocks.ops.operation import autocast, needs_grad
 from steelblocks.ops.pool import pool
 from steelblocks.ops.unpool import add_unpooled
 
-
 # The context's convolutions that are not dense and 1×1: their size and dilation, and whether they are depthwise.
 _WINDOWS = {"near": (5, 1, True), "far": (7, FAR_DILATION, True), "select": (7, 1, False)}
 
