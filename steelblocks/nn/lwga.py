@@ -96,7 +96,7 @@ class StripGate(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(channels, len(strip_gate.OFFSETS), len(strip_gate.OFFSETS[0])))
+        self.weight = nn.Parameter(torch.empty(channels, strip_gate.STRIPS, strip_gate.STRIP_WEIGHTS))
         self.norm = make_norm(channels)
         self.reset_parameters()
 

@@ -17,15 +17,7 @@ from steelblocks.ops.operation import Operation
 
 REACH = 6
 SIDE = 2 * REACH + 1
-_STEPS = [(along, across) for along in range(-5, 6) for across in (-1, 0, 1)]
-# Where each strip's weights read, as (row, column): vertical, horizontal, and two along the anti-diagonal.
-OFFSETS = (
-    [(a, b) for a, b in _STEPS],
-    [(b, a) for a, b in _STEPS],
-    [(a, b - a) for a, b in _STEPS],
-    [(b - a, a) for a, b in _STEPS],
-)
-_PLACES = [[(row + REACH) * SIDE + column + REACH for row, column in strip] for strip in OFFSETS]
+STRIPS, STRIP_WEIGHTS = 4, 33
 
 
 def coarse_size(size: int) -> int:
@@ -38,13 +30,24 @@ def _blur(x: Tensor, channels: int) -> Tensor:
         last = x.shape[axis] - 1
         places = torch.arange(-1, last + 3, device=x.device)
         x = x.index_select(axis, (last - (last - places.abs()).abs()).clamp(min=0))
-    taps = torch.tensor([0.125, 0.375, 0.375, 0.125], dtype=x.dtype, device=x.device)
+    k = torch.arange(4, device=x.device)
+    taps = (1 + k * (3 - k)).to(x.dtype) / 8  # (1, 3, 3, 1)/8
     return F.conv2d(x, (taps[:, None] * taps).repeat(channels, 1, 1, 1), stride=3, groups=channels)
 
 
+def _places(device: torch.device) -> Tensor:
+    """Where each strip's weights lie in a SIDE×SIDE kernel: vertical, horizontal, and two along the anti-diagonal.
+
+    They are worked out on the device, because a copy from the host could not be captured in a CUDA graph.
+    """
+    along, across = torch.arange(-5, 6, device=device)[:, None], torch.arange(-1, 2, device=device)
+    offsets = (along, across), (across, along), (along, across - along), (across - along, along)
+    return torch.stack([(row + REACH) * SIDE + column + REACH for row, column in offsets]).flatten(1)
+
+
 def _filter(x: Tensor, strips: Tensor, channels: int) -> Tensor:
-    places = torch.tensor(_PLACES, device=x.device).expand(channels, 4, len(_STEPS))
-    merged = strips.new_zeros(channels, 4, SIDE * SIDE).scatter(2, places, strips).sum(1)
+    places = _places(x.device).expand(channels, STRIPS, STRIP_WEIGHTS)
+    merged = strips.new_zeros(channels, STRIPS, SIDE * SIDE).scatter(2, places, strips).sum(1)
     return F.conv2d(x, merged.view(channels, 1, SIDE, SIDE).to(x.dtype), padding=REACH, groups=channels)
 
 

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import steelblocks
 from tests.maps import assert_all_close, feature_map
@@ -36,6 +37,19 @@ def test_gradients_of_a_single_image_are_the_same_when_their_graph_is_kept(name,
     grad = torch.randn(result.shape)
     plain = torch.autograd.grad(result, x, grad, retain_graph=True)
     assert_all_close(torch.autograd.grad(result, x, grad, create_graph=True), plain, 1e-4)
+
+
+def test_the_reference_exchanges_no_value_with_the_host(name):
+    """A CUDA graph could not hold that, and a GPU runs the reference around a SyncBatchNorm."""
+
+    class NoHost(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            assert function.overloadpacket.__name__ not in ("lift_fresh", "_local_scalar_dense", "nonzero")
+            return function(*args, **kwargs or {})
+
+    block, x = BLOCKS[name](), example(name)
+    with steelblocks.use_backend("reference"), NoHost():
+        block(x).sum().backward()
 
 
 @pytest.mark.parametrize("layout", ["channels_last", "contiguous"])
