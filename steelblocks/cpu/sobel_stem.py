@@ -24,9 +24,10 @@ class _Passes(Stem):
         self.empty_map = empty_image if is_channels_last(image) else empty
 
     def _parts(self, *shape: int) -> Tensor:
-        """Room for the sums of each band of each image, with enough bands to load every thread alike."""
-        parts = math.lcm(len(self.image), torch.get_num_threads())
-        return self.norms.new_empty(parts, *shape, dtype=torch.float64)
+        """Room for the sums of each band of each image, with enough bands to load every thread about alike."""
+        images, threads = len(self.image), torch.get_num_threads()
+        bands = min(math.lcm(images, threads) // images, math.ceil(8 * threads / images))
+        return self.norms.new_empty(images * bands, *shape, dtype=torch.float64)
 
     def moments(self, of_fusion: bool) -> Tensor:
         sums = self._parts(2, self.channels if of_fusion else self.hidden)

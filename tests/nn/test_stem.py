@@ -249,6 +249,16 @@ def test_sums_repeat_bit_for_bit(instruction_set):
     assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
 
 
+def test_partial_sums_do_not_grow_as_images_times_threads(monkeypatch):
+    block, x = trained().train(), image(63, 3, 4, 4)
+    expected = result_and_gradients(block, x)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        actual = result_and_gradients(block, x)
+    assert_all_close(actual, expected)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 16 << 20
+
+
 def test_a_nan_stays_in_its_image():
     block, x = trained(), image(3, 3, 8, 8, grad=False)
     expected = block(x)
