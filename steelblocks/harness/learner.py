@@ -53,6 +53,12 @@ def _floats(model: nn.Module) -> list[Tensor]:
     return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
 
 
+def _padded(model: Detector, images: Tensor) -> Tensor:
+    """LWGA pools a small image down to one value, which BatchNorm refuses. A copy beside it changes no statistic."""
+    alone = len(images) == 1 and images.shape[2] < 128 and model.config["lwga"]
+    return torch.cat([images, images]) if alone else images
+
+
 @torch.no_grad()
 def start_statistics(model: Detector, batch: Batch, device: torch.device) -> None:
     """Sets BatchNorm's running statistics to one batch's.
@@ -63,7 +69,7 @@ def start_statistics(model: Detector, batch: Batch, device: torch.device) -> Non
     momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, nn.BatchNorm2d)}
     for norm in momenta:
         norm.momentum = 1.0
-    model.to(device).train()(to_input(batch.pixels, model.in_channels, device))
+    model.to(device).train()(_padded(model, to_input(batch.pixels, model.in_channels, device)))
     for norm, momentum in momenta.items():
         norm.momentum = momentum
 
@@ -92,14 +98,18 @@ class Learner:
         if on_gpu:
             share = len(range(processes.rank, recipe.batch_size, processes.count))
             blank = torch.zeros(share, recipe.image_size, recipe.image_size, 1, dtype=torch.uint8)
-            self.forward = HalfPrecision(model, to_input(blank, model.in_channels, device) if cuda_graphs else None)
+            example = _padded(model, to_input(blank, model.in_channels, device))
+            self.forward = HalfPrecision(model, example if cuda_graphs else None)
         if processes.count > 1:
             self.forward = DistributedDataParallel(self.forward, broadcast_buffers=False)
 
     def learn(self, number: int, batch: Batch) -> Tensor:
         """Takes a run's `number`-th batch. Gives this process's share of the loss terms."""
         device = self.processes.device
-        maps = self.forward(to_input(batch.pixels, self.model.in_channels, device))
+        images = _padded(self.model, to_input(batch.pixels, self.model.in_channels, device))
+        maps = self.forward(images)
+        if len(images) > len(batch.pixels):
+            maps = [level[:1] for level in maps]
         terms = detection_loss(maps, batch.boxes.to(device, non_blocking=True), self.processes.add_up)
         # The processes' gradients are averaged, and their shares should add up.
         self.scaler.scale(terms.sum() * (batch.total * self.processes.count)).backward()

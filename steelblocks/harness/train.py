@@ -93,7 +93,7 @@ def train(
 def _recorded_settings(record: dict[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
     settings = record["model"] | record["recipe"] | {"weights": record["weights"]}
     for key, value in chosen.items():
-        if settings[key] != value:
+        if settings[key] != (sorted(value) if key == "lwga_layers" else value):
             name = "model" if key == "name" else key
             raise ValueError(f"the run was started with {name} {settings[key]}, so it cannot resume with {value}")
     return settings

@@ -256,3 +256,11 @@ def test_a_run_on_a_gpu_lowers_the_loss(tmp_path, data):
     assert command("train", data, "--out", tmp_path, options) == 0
     history = read_checkpoint(tmp_path / "last.safetensors").training["history"]
     assert history[-1]["dfl_loss"] < 0.8 * max(row["dfl_loss"] for row in history)
+
+
+@pytest.mark.parametrize("size", [64, 96])
+def test_llr_ends_an_epoch_on_one_small_image_and_resumes_with_the_same_words(tmp_path, size, no_plots):
+    data = write_set(tmp_path / "data", train=33, val=1)
+    options = f"--model yolo11n-llr --lwga-layers 22 19 --epochs 1 --image-size {size} --device cpu"
+    assert command("train", data, "--out", tmp_path / "run", options) == 0
+    assert command("train", data, "--out", tmp_path / "run", options, "--resume") == 0
