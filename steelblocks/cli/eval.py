@@ -27,6 +27,8 @@ def run(args: argparse.Namespace) -> None:
     device, checkpoint, dataset = choose_device(args.device), read_checkpoint(args.weights), read_dataset(args.data)
     if args.plots:
         dataset.refuse_output(args.plots)
+        if (args.plots / "run.json").exists():
+            raise FileExistsError(f"{args.plots} holds a run's own pictures; name another folder for --plots")
     console.warn_of(dataset.problems)
     keep_freed_memory()
     summary = evaluate(checkpoint, dataset, args.split, device, args.plots)

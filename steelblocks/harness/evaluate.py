@@ -29,8 +29,9 @@ def evaluate(
     samples = [replace(sample, labels=renumbered[sample.labels]) for sample in samples]
     brightest = max(samples, key=lambda sample: sample.white_level)
     pixel_max = pixel_max_for(checkpoint, brightest.path, brightest.white_level)
+    console.say(f"scoring {len(samples)} of {len(dataset.samples)} labelled images (--split {split})")
     with console.progress_bar() as bar:
-        bar.add_task(f"scoring {len(samples)} images", total=None)
+        bar.add_task("scoring", total=None)
         images = FittedImages(samples, checkpoint.image_size, checkpoint.model.in_channels, pixel_max)
         found = detect_all(Finder(checkpoint.model, checkpoint.image_size, device), images)
         metrics = measure(samples, found, checkpoint.classes)

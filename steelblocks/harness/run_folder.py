@@ -49,9 +49,13 @@ class RunFolder:
             state = "an unfinished run" if self.record.is_file() else "no run"
             raise FileNotFoundError(f"{self.path} holds {state}: it has no {file.name}")
         try:
-            return json.loads(file.read_bytes())
+            content = json.loads(file.read_bytes())
         except ValueError as error:
             raise ValueError(f"{file} is damaged: {error}") from error
+        keys = {"split", "classes", "model", "weights", "recipe", "environments"} if file == self.record else {"last"}
+        if not isinstance(content, dict) or not keys <= content.keys():
+            raise ValueError(f"{file} was not written by `steelblocks train`")
+        return content
 
     def write_split(self, dataset: Dataset) -> None:
         root = os.path.commonpath(dataset.folders)

@@ -264,3 +264,19 @@ def test_llr_ends_an_epoch_on_one_small_image_and_resumes_with_the_same_words(tm
     options = f"--model yolo11n-llr --lwga-layers 22 19 --epochs 1 --image-size {size} --device cpu"
     assert command("train", data, "--out", tmp_path / "run", options) == 0
     assert command("train", data, "--out", tmp_path / "run", options, "--resume") == 0
+
+
+def test_eval_says_what_it_scores_and_spares_a_runs_pictures(data, finished, capsys, fails):
+    words, before = ("eval", data, "--weights", finished / "last.safetensors"), (finished / "f1.png").read_bytes()
+    assert command(*words) == 0
+    assert "2 of 8 labelled images (--split val)" in capsys.readouterr().err
+    fails("holds a run's own pictures", *words, "--split all --plots", finished)
+    assert (finished / "f1.png").read_bytes() == before
+
+
+@pytest.mark.parametrize("content", ["{}", "[1]", '{"id": 7}'])
+def test_another_programs_record_is_not_taken_for_a_run(tmp_path, data, fails, content):
+    put(tmp_path / "run.json", content)
+    fails("was not written by", "compare", tmp_path)
+    fails("was not written by", "train", data, "--out", tmp_path, "--resume", SMALL)
+    assert (tmp_path / "run.json").read_text() == content
