@@ -131,6 +131,7 @@ def test_a_polygon_gives_its_box(tmp_path):
         ("VOC", "xml/0.xml", voc_text(picture(0)[1])[:-20], "line"),
         ("VOC", "xml/0.xml", voc_text(picture(0)[1]).replace("ymax", "bottom"), "ymax of object 1 is missing"),
         ("VOC", "xml/0.xml", voc_text(picture(0)[1], (HEIGHT, WIDTH)), "no EXIF rotation"),
+        ("VOC", "xml/0.xml", voc_text([("pit", -0.9, -0.9, 0.5, 0.5)]), "not fractions"),
         ("VOC", "more/0.xml", voc_text(picture(1)[1]), "other boxes"),
         ("VOC", "images/0.png", b"", "not an image"),
     ],
@@ -155,6 +156,8 @@ def test_an_oversized_label_file_is_not_read(tmp_path):
         ("data.yaml", "nc: 3\nnames: [a, b]", "nc is 3"),
         ("data.yaml", "names: {1: a, 2: b}", "numbered from 0"),
         ("data.yaml", "names: [a", "data.yaml"),
+        ("data.yaml", "# 数据\nnames: [a, b]".encode("gbk"), "not UTF-8"),
+        ("data.yaml", "kpt_shape: [2, 2]\nnames: [a, b]", "key points"),
         ("other.yaml", "names: [b, a]", "name the one to use"),
     ],
 )
@@ -308,3 +311,33 @@ def test_public_sets_as_they_stand(real_data, folder, splits, boxes, classes, pr
 def test_boxes_scale_with_a_resized_image(tmp_path):
     put(write_set(tmp_path) / "xml" / "0.xml", voc_text([("pit", 5, 4, 20, 16)], (WIDTH // 2, HEIGHT // 4)))
     assert contents(tmp_path)[0]["train"]["0"] == [("pit", 10, 16, 40, 64)]
+
+
+def test_a_named_yaml_finds_what_its_folder_would(tmp_path):
+    listed, renamed = write_set(tmp_path / "a", "YOLO"), write_set(tmp_path / "b", "YOLO")
+    for split, found in expected().items():
+        put(listed / "lists" / f"{split}.txt", "".join(f"../images/{split}/{name}.png\n" for name in found))
+    put(listed / "data.yaml", "train: lists/train.txt\nval: lists/val.txt\nnames: [pit, scratch]")
+    (renamed / "labels").rename(renamed / "annotations")
+    assert contents(listed / "data.yaml") == contents(renamed / "data.yaml") == (expected(), [])
+
+
+def test_trainval_does_not_put_the_validation_images_into_training(tmp_path):
+    lists = write_set(tmp_path) / "ImageSets" / "Main"
+    put(lists / "trainval.txt", "".join(f"{seed}\n" for seed in range(8)))
+    assert contents(tmp_path) == (expected(), [])
+    (lists / "train.txt").unlink()
+    assert contents(tmp_path) == (expected(), [])
+
+
+def test_coco_boxes_in_fractions_are_not_read_as_specks(tmp_path):
+    content = coco_content({"6.png": [("pit", 0.1, 0.1, 0.5, 0.5)], "7.png": picture(7)[1]})
+    put(write_set(tmp_path, "COCO") / "annotations" / "instances_val2017.json", json.dumps(content))
+    splits, (problem,) = contents(tmp_path)
+    assert splits["val"].keys() == {"7"}
+    assert "is in fractions" in problem
+
+
+def test_an_orphan_label_with_a_bad_row_is_reported(tmp_path):
+    put(write_set(tmp_path, "YOLO") / "labels" / "train" / "gone.txt", "0 0.5 0.5 0.1 0.1\n7 0.5 0.5 0.1 0.1")
+    assert kinds(read_dataset(tmp_path)) == {"orphan label": 1}

@@ -53,6 +53,8 @@ def _convert(path: Path, content: dict[str, Any], problems: list[Problem]) -> tu
         else:
             try:
                 x, y, width, height = (number(value, "a value") for value in entry.get("bbox") or ())
+                if 0 < width < 1 and 0 < height < 1 and max(x, y) < 1:
+                    annotation.error = f"the bbox of annotation {index} is in fractions; expected pixels"
                 annotation.boxes.append(Box(where, name, (x, y, x + width, y + height)))
             except (ValueError, TypeError):
                 annotation.error = f"the bbox of annotation {index} is not four numbers"

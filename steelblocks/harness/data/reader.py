@@ -60,6 +60,8 @@ def read_dataset(source: str | os.PathLike[str]) -> Dataset:
     for name, entries in places.items():
         for place in entries:
             given[name].update(splits.listed_images(place, images, index, problems))
+    if "trainval" in given:
+        given["train"] = given.pop("trainval") - given["val"]
     if not any(given.values()):
         # A folder that holds every image divides nothing, so `line test 3` is not taken for a split.
         shared = Path(os.path.commonpath([path.parent for path in pairs])).parts[len(root.parts) :]
@@ -105,8 +107,12 @@ def _survey(source: Path, problems: list[Problem]) -> tuple[list[Path], list[Pat
         for folder in (place, yolo.labels_beside(place)) if place.is_dir() else (place.parent,):
             if folder.is_dir() and not any(folder.is_relative_to(known) for known in folders):
                 folders.append(folder)
-    folders = folders or [source.parent]
-    return folders, files if folders == [source] else find_files(folders), description
+    files = files if folders == [source] else find_files(folders)
+    if not source.is_dir() and not (_with_suffix(files, *SUFFIXES) and _with_suffix(files, ".txt", ".xml", ".json")):
+        # The images of its lists, or the labels of its images, are in some other folder beside the YAML.
+        folders = [source.parent, *(folder for folder in folders if not folder.is_relative_to(source.parent))]
+        files = find_files(folders)
+    return folders, files, description
 
 
 def _choose_labels(
@@ -154,9 +160,7 @@ def _read_text_labels(files: list[Path], description: yolo.Description | None, i
     for path in _with_suffix(files, ".txt"):
         annotation = yolo.read_yolo(path, labels.classes or None)
         # Lists, notes and class names are text files too.
-        if stem(path.name) in index.named or (
-            not annotation.error and (annotation.boxes or "labels" in path.parts[-3:])
-        ):
+        if stem(path.name) in index.named or annotation.boxes or (not annotation.error and "labels" in path.parts[-3:]):
             labels.annotations.append(annotation)
     return labels
 

@@ -44,8 +44,8 @@ def find_lists(files: Iterable[Path], problems: list[Problem]) -> dict[str, list
     chosen, *others = sorted(folders, key=lambda folder: (folder.name.lower() != "main", len(folder.parts)))
     problems += [Problem(other, "ignored files", f"the split lists in {chosen} are used") for other in others]
     lists = folders[chosen]
-    if both := lists.pop("trainval", None):
-        lists.setdefault("train", both)
+    if "train" in lists:
+        lists.pop("trainval", None)
     return lists
 
 

@@ -27,6 +27,8 @@ def read_voc(path: Path) -> Annotation | None:
                 raise ValueError(f"object {index} must have one bndbox")
             tags = ("xmin", "ymin", "xmax", "ymax")
             x1, y1, x2, y2 = (number(item.findtext(f"bndbox/{tag}"), f"{tag} of object {index}") for tag in tags)
+            if max(x2, y2) <= 1 and any(0 < edge < 1 for edge in (x1, y1, x2, y2)):
+                raise ValueError(f"object {index} ends at {x2:g}, {y2:g}; expected pixels, and not fractions")
             # Many tools write 0 for the image's edge.
             x1, y1 = (max(low - 1, min(low, 0)) for low in (x1, y1))
             annotation.boxes.append(Box(f"{path}: object {index}", name, (x1, y1, x2, y2)))

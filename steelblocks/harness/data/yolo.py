@@ -29,6 +29,8 @@ def read_description(path: Path, problems: list[Problem]) -> Description | None:
         content = yaml.load(text := read_bytes(path), yaml.BaseLoader)
         if not isinstance(content, dict) or "names" not in content:
             return None
+        if "kpt_shape" in content:
+            raise ValueError("it describes key points, whose rows would be misread as polygons; export boxes alone")
         description = Description(_classes(content), {})
         for key in sorted(content.keys() & SPLIT_NAMES.keys()):
             for entry in content[key] if isinstance(content[key], list) else [content[key]]:
@@ -41,7 +43,9 @@ def read_description(path: Path, problems: list[Problem]) -> Description | None:
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         if text and b"names" not in text:
             return None
-        raise ValueError(f"{path}: {' '.join(str(error).split())}") from error
+        undecodable = isinstance(error, yaml.reader.ReaderError)
+        cause = "it is not UTF-8 text; save it as UTF-8" if undecodable else " ".join(str(error).split())
+        raise ValueError(f"{path}: {cause}") from error
     return description
 
 
