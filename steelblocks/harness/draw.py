@@ -14,6 +14,7 @@ from steelblocks.harness.fonts import fonts_for
 from steelblocks.harness.images import read_image
 
 LEAST_SIDE = 600  # a smaller picture is enlarged, so that the captions do not hide it
+LONGEST_SIDE = 65_500  # all that JPEG holds
 _COLOURS = [str(colour) for name, colour in TABLEAU_COLORS.items() if name != "tab:gray"]
 
 
@@ -49,4 +50,6 @@ def plan_pictures(paths: Sequence[Path], folder: Path) -> dict[Path, Path]:
 
 def save_picture(target: Path, source: Path, pixel_max: int, found: Detections, classes: Sequence[str]) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    draw_boxes(read_image(source), pixel_max, found, classes).save(target, quality=92, subsampling=0)
+    picture = draw_boxes(read_image(source), pixel_max, found, classes)
+    picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    picture.save(target, quality=92, subsampling=0)

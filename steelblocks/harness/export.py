@@ -116,5 +116,6 @@ def export_onnx(checkpoint: Checkpoint, path: Path, opset: int = 18, portable: b
         raise ValueError(f"this ONNX Runtime cannot run opset {opset}'s graph; try opset 18 ({error})") from error
     shapes = (1, model.in_channels, size, size), (2, model.in_channels, 96, 224)
     boxes, scores = zip(*(_largest_errors(session, model, shape) for shape in shapes), strict=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content)
     return max(boxes), max(scores)

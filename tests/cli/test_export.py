@@ -38,10 +38,10 @@ def weights(tmp_path_factory):
     ids=["llr", "grey-portable", "canny"],
 )
 def test_the_file_alone_is_enough(tmp_path, capsys, name, channels, switches, flags, sampler):
-    model, out = save(tmp_path / "best.safetensors", name, channels, **switches), tmp_path / "model.onnx"
+    model, out = save(tmp_path / "best.safetensors", name, channels, **switches), tmp_path / "new" / "model.onnx"
     assert main(["export", "--weights", str(tmp_path / "best.safetensors"), "--out", str(out), *flags]) == 0
     assert capsys.readouterr().out.startswith(f"Wrote {out}.")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["best.safetensors", "model.onnx"]
+    assert list(out.parent.iterdir()) == [out]
     proto = onnx.load(out)
     assert operators(proto) & {"DeformConv", "GridSample"} == sampler
     metadata = {entry.key: json.loads(entry.value) for entry in proto.metadata_props}
@@ -72,7 +72,7 @@ def test_a_graph_that_disagrees_is_not_written(weights, tmp_path, monkeypatch, c
         (["--out", "model.onnx", "--opset", "9"], "the opset must be from 14 to 20, got 9"),
         (["--out", "last.safetensors"], "must end in .onnx"),
         (["--out", "link.onnx"], "is the checkpoint itself"),
-        (["--out", "missing/model.onnx"], "cannot write missing/model.onnx"),
+        (["--out", "link.onnx/model.onnx"], "link.onnx"),
         (["--out", "model.onnx", "--weights", "missing.safetensors"], "no such checkpoint"),
     ],
 )

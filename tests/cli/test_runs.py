@@ -280,3 +280,10 @@ def test_another_programs_record_is_not_taken_for_a_run(tmp_path, data, fails, c
     fails("was not written by", "compare", tmp_path)
     fails("was not written by", "train", data, "--out", tmp_path, "--resume", SMALL)
     assert (tmp_path / "run.json").read_text() == content
+
+
+def test_predict_saves_a_strip_longer_than_jpeg_holds(tmp_path, lively):
+    strip = put(tmp_path / "strip.png", np.zeros((70_000, 16), np.uint8))
+    assert command("predict", strip, "--weights", lively, "--conf 1 --save", tmp_path / "out") == 0
+    with Image.open(tmp_path / "out" / "strip.png.jpg") as saved:
+        assert saved.size == (15, 65_500)
