@@ -14,6 +14,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+import torch
+
 from steelblocks import __version__
 
 EXTRAS = {
@@ -58,6 +60,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if extra is None:
             raise
         message, status = f"{package} is not installed; run: pip install 'steelblocks[{extra}]'", 1
+    except (MemoryError, torch.OutOfMemoryError):
+        advice = "; a smaller --batch-size or --image-size needs less" if args.command == "train" else ""
+        message, status = f"out of memory{advice}", 1
     except (ValueError, OSError, FloatingPointError) as error:
         message, status = " ".join(str(error).splitlines()), 1
     print(f"steelblocks {args.command}: {message}", file=sys.stderr)

@@ -17,7 +17,7 @@ from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_ch
 from steelblocks.harness.data import Dataset, read_dataset
 from steelblocks.harness.detect import Finder
 from steelblocks.harness.files import write_json
-from steelblocks.harness.learner import Learner, schedule, start_statistics
+from steelblocks.harness.learner import Learner, ever_steps, schedule, start_statistics
 from steelblocks.harness.loss import TERMS
 from steelblocks.harness.metrics import SCORES, confusion_matrix, detect_all, measure
 from steelblocks.harness.plots import plot_history, plot_scores
@@ -152,6 +152,8 @@ class _Run:
         if processes.rank == 0:
             counts = f"{len(images)} images, validating on {len(self.validation)}"
             console.say(f"training {self.start.model.config['name']} on {processes.device}: {counts}")
+            if recipe.learning_rate and not ever_steps(recipe, batches.per_epoch):
+                console.say("warning: this run is too short to change the weights; lower --step-images, or add epochs")
         stream = batches.stream(len(self.history), workers, on_gpu)
         while not self.is_over():
             began, epoch = time.perf_counter(), len(self.history)

@@ -287,3 +287,17 @@ def test_predict_saves_a_strip_longer_than_jpeg_holds(tmp_path, lively):
     assert command("predict", strip, "--weights", lively, "--conf 1 --save", tmp_path / "out") == 0
     with Image.open(tmp_path / "out" / "strip.png.jpg") as saved:
         assert saved.size == (15, 65_500)
+
+
+def test_a_run_too_short_for_a_step_says_so(tmp_path, data, capsys, no_plots):
+    for name, options in (("idle", ""), ("moving", "--step-images 32")):
+        assert command("train", data, "--out", tmp_path / name, "--epochs 1 --image-size 64", options) == 0
+        assert ("too short" in capsys.readouterr().err) == (name == "idle")
+
+
+def test_running_out_of_memory_gets_one_line(tmp_path, data, monkeypatch, fails):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(training, "train", exhausted)
+    fails("a smaller --batch-size", "train", data, "--out", tmp_path)
