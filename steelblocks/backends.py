@@ -19,6 +19,10 @@ PACKAGES = {"cpu": "steelblocks.cpu", "triton": "steelblocks.kernels", "cuda": "
 NAMES = ("auto", "reference", *PACKAGES)
 
 
+class BackendUnavailableError(RuntimeError):
+    """A back end was asked for by name, and cannot run here."""
+
+
 class _Choice(threading.local):
     def __init__(self) -> None:
         self.name = os.environ.get("STEELBLOCKS_BACKEND") or "auto"
@@ -49,7 +53,7 @@ def _require(name: str) -> None:
     if name not in NAMES:
         raise ValueError(f"unknown back end {name!r}; expected one of {', '.join(NAMES)}")
     if reason := missing_reason(name):
-        raise RuntimeError(f"the {name} back end is not available: {reason}")
+        raise BackendUnavailableError(f"the {name} back end is not available: {reason}")
 
 
 @contextmanager

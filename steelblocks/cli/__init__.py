@@ -17,6 +17,7 @@ from typing import NoReturn
 import torch
 
 from steelblocks import __version__
+from steelblocks.backends import BackendUnavailableError
 
 EXTRAS = {
     "export": ("onnx", "onnxruntime", "onnxscript"),
@@ -63,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (MemoryError, torch.OutOfMemoryError):
         advice = "; a smaller --batch-size or --image-size needs less" if args.command == "train" else ""
         message, status = f"out of memory{advice}", 1
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, FloatingPointError, BackendUnavailableError) as error:
         message, status = " ".join(str(error).splitlines()), 1
     print(f"steelblocks {args.command}: {message}", file=sys.stderr)
     return status

@@ -32,17 +32,6 @@ def schedule(recipe: Recipe, number: int, per_epoch: int) -> tuple[float, float,
     return recipe.learning_rate * (0.01 + 0.99 * left) * warmth, 0.8 + warmth * (MOMENTUM - 0.8), batches
 
 
-def ever_steps(recipe: Recipe, per_epoch: int) -> bool:
-    """Whether the run makes a step at a rate above 0. A short one may end before it has summed enough images."""
-    pending = 0
-    for number in range(recipe.epochs * per_epoch):
-        rate, _, batches = schedule(recipe, number, per_epoch)
-        pending = 0 if pending + 1 >= batches else pending + 1
-        if rate and not pending:
-            return True
-    return False
-
-
 def _make_optimizer(parameters: list[nn.Parameter], recipe: Recipe) -> torch.optim.Optimizer:
     images = recipe.batch_size * max(1, round(recipe.step_images / recipe.batch_size))
     groups = [
@@ -126,7 +115,7 @@ class Learner:
         self.scaler.scale(terms.sum() * (batch.total * self.processes.count)).backward()
         rate, momentum, batches = schedule(self.recipe, number, self.per_epoch)
         self.pending += 1
-        if self.pending >= batches:
+        if self.pending >= batches or number + 1 == self.recipe.epochs * self.per_epoch:
             self._step(rate, momentum)
         return terms.detach()
 

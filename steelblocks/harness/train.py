@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_ch
 from steelblocks.harness.data import Dataset, read_dataset
 from steelblocks.harness.detect import Finder
 from steelblocks.harness.files import write_json
-from steelblocks.harness.learner import Learner, ever_steps, schedule, start_statistics
+from steelblocks.harness.learner import Learner, schedule, start_statistics
 from steelblocks.harness.loss import TERMS
 from steelblocks.harness.metrics import SCORES, confusion_matrix, detect_all, measure
 from steelblocks.harness.plots import plot_history, plot_scores
@@ -141,7 +141,10 @@ class _Run:
         batches = TrainingBatches(images, recipe, processes.rank, processes.count)
         torch.backends.cudnn.benchmark = True
         if from_scratch:
-            start_statistics(self.start.model, batches[0], processes.device)
+            enough = math.ceil(128 / (recipe.image_size // 32) ** 2)  # images for 128 values on the coarsest map
+            sample = replace(recipe, batch_size=max(recipe.batch_size, enough * processes.count))
+            first = TrainingBatches(images, sample, processes.rank, processes.count)[0]
+            start_statistics(self.start.model, first, processes.device)
         learner = Learner(self.start.model, recipe, batches.per_epoch, processes, cuda_graphs)
         if self.history:
             learner.restore(self.start.training["learner"], self.start.training_tensors)
@@ -152,8 +155,6 @@ class _Run:
         if processes.rank == 0:
             counts = f"{len(images)} images, validating on {len(self.validation)}"
             console.say(f"training {self.start.model.config['name']} on {processes.device}: {counts}")
-            if recipe.learning_rate and not ever_steps(recipe, batches.per_epoch):
-                console.say("warning: this run is too short to change the weights; lower --step-images, or add epochs")
         stream = batches.stream(len(self.history), workers, on_gpu)
         while not self.is_over():
             began, epoch = time.perf_counter(), len(self.history)

@@ -289,10 +289,13 @@ def test_predict_saves_a_strip_longer_than_jpeg_holds(tmp_path, lively):
         assert saved.size == (15, 65_500)
 
 
-def test_a_run_too_short_for_a_step_says_so(tmp_path, data, capsys, no_plots):
-    for name, options in (("idle", ""), ("moving", "--step-images 32")):
+def test_a_run_too_short_for_a_whole_step_still_learns(tmp_path, data, no_plots):
+    for name, options in (("idle", "--learning-rate 0"), ("moving", "")):
         assert command("train", data, "--out", tmp_path / name, "--epochs 1 --image-size 64", options) == 0
-        assert ("too short" in capsys.readouterr().err) == (name == "idle")
+    idle, moving = (
+        next(steelblocks.load(tmp_path / name / "last.safetensors").parameters()) for name in ("idle", "moving")
+    )
+    assert not torch.equal(idle, moving)
 
 
 def test_running_out_of_memory_gets_one_line(tmp_path, data, monkeypatch, fails):
