@@ -25,7 +25,8 @@ def empty_map(like: Tensor, *shape: int) -> Tensor:
 
 def is_exporting() -> bool:
     """True under torch.export, torch.jit.trace and either ONNX exporter."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    # The flag itself, because on torch 2.11 `torch.compiler.is_exporting()` is true under torch.compile too.
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
 
 
 def to_channels_last(x: Tensor) -> Tensor:

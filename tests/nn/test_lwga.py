@@ -244,9 +244,13 @@ def test_second_derivatives_and_transforms(mode):
 
     def derivatives(module):
         (grad,) = torch.autograd.grad(module(x).square().sum(), x, create_graph=True)
-        batched = torch.autograd.grad(module(x), x, torch.stack([x, -x.flip(1)]).detach(), is_grads_batched=True)
+        seeds = torch.stack([x, -x.flip(1)]).detach()
+        if module is block:
+            (batched,) = torch.autograd.grad(module(x), x, seeds, is_grads_batched=True)
+        else:  # torch 2.11 cannot batch max_unpool's backward
+            batched = torch.stack([torch.autograd.grad(module(x), x, seed)[0] for seed in seeds])
         return [
-            *batched,
+            batched,
             *torch.autograd.grad(grad.square().sum(), x),
             torch.func.grad(lambda x: module(x).sum())(x.detach()),
         ]

@@ -53,7 +53,11 @@ def random_case(seed):
 def equals_torchvision(seed):
     arguments = random_case(seed)
     actual = result_and_gradients(deform_conv2d, *arguments, layout=LAYOUTS[seed % 4])
-    assert_all_close(actual, result_and_gradients(torchvision.ops.deform_conv2d, *arguments), 2e-5)
+    plain = [
+        laid_out(x.detach(), "contiguous").requires_grad_(x.requires_grad) if getattr(x, "ndim", 0) == 4 else x
+        for x in arguments
+    ]
+    assert_all_close(actual, result_and_gradients(torchvision.ops.deform_conv2d, *plain, layout="contiguous"), 2e-5)
     assert (actual[0].stride(1) == 1) == (arguments[0].stride(1) == 1) or 1 in actual[0].shape[1:]
 
 
