@@ -30,7 +30,7 @@ def is_exporting() -> bool:
 
 
 def to_channels_last(x: Tensor) -> Tensor:
-    """For a block's input, so that its operations do not each convert it. Works under vmap, unlike `contiguous`."""
+    """Works under vmap, unlike `contiguous`."""
     if is_exporting() or is_channels_last(x):
         return x
     return x.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)

@@ -61,9 +61,14 @@ def flat(x: Tensor) -> Tensor:
     return x.float() if x.stride(2) == x.shape[3] * x.stride(3) else image(x)
 
 
+def planes(x: Tensor) -> Tensor:
+    """A contiguous copy of `x`."""
+    return _copy(x, _with_huge_pages(x.new_empty(x.shape)))
+
+
 def restore(result: Tensor, like: Tensor) -> Tensor:
     """A kernel's channels-last result in the memory format of `like`."""
-    return result if is_channels_last(like) else _copy(result, _with_huge_pages(result.new_empty(result.shape)))
+    return result if is_channels_last(like) else planes(result)
 
 
 def _copy(source: Tensor, destination: Tensor) -> Tensor:

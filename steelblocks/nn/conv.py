@@ -1,12 +1,16 @@
 """Convolution, BatchNorm and activation: the unit that the detectors and most blocks are made of."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
+from steelblocks.layout import is_channels_last, is_exporting
 from steelblocks.nn.norms import is_plain, make_norm, normalise
+from steelblocks.ops import norm_act
 from steelblocks.ops.activation import ACTIVATIONS
 from steelblocks.ops.conv import add_epilogue, conv2d
+from steelblocks.ops.reformat import in_format_of, to_channels_last
 
 
 def is_ordinary(conv: Any) -> bool:
@@ -21,6 +25,14 @@ def convolve(conv: Any, x: Tensor, activation: str = "none", skip: Tensor | None
             x, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups, activation, skip
         )
     return add_epilogue(conv(x), activation, skip)
+
+
+def via_channels_last(run: Callable[[Tensor, Tensor | None], Tensor], x: Tensor, skip: Tensor | None) -> Tensor:
+    """run(x, skip), converting a contiguous map once, where each CPU kernel would otherwise convert it and back."""
+    if is_exporting() or x.dim() != 4 or is_channels_last(x) or norm_act.operation.backend(x) != "cpu":
+        return run(x, skip)
+    inner = to_channels_last(x)
+    return in_format_of(run(inner, inner if skip is x else skip), x)
 
 
 class ConvBnAct(nn.Module):
@@ -49,6 +61,9 @@ class ConvBnAct(nn.Module):
         self.activation = activation
 
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
+        return via_channels_last(self._run, x, skip)
+
+    def _run(self, x: Tensor, skip: Tensor | None) -> Tensor:
         return normalise([convolve(self.conv, x)], [self.bn], self.activation, skip)
 
     def extra_repr(self) -> str:

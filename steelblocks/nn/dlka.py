@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from steelblocks.layout import in_format_of, to_channels_last
 from steelblocks.nn.conv import convolve
 from steelblocks.nn.deform_conv import DeformConv2d
 from steelblocks.ops.gate import gated_skip
+from steelblocks.ops.reformat import in_format_of, to_channels_last
 
 
 class DeformableStage(nn.Module):

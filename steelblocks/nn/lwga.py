@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steelblocks.layout import in_format_of, is_exporting, to_channels_last
+from steelblocks.layout import is_exporting
 from steelblocks.nn.conv import convolve, is_ordinary
 from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, track, uses_batch
 from steelblocks.ops import blend, lwga, pixel_mlp, strip_gate
@@ -15,6 +15,7 @@ from steelblocks.ops.fork import fork
 from steelblocks.ops.lwga import FAR_DILATION, MODES
 from steelblocks.ops.operation import autocast, needs_grad
 from steelblocks.ops.pool import pool
+from steelblocks.ops.reformat import in_format_of, to_channels_last
 from steelblocks.ops.unpool import add_unpooled
 
 # The context's convolutions that are not dense and 1×1: their size and dilation, and whether they are depthwise.

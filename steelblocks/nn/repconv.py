@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steelblocks.nn.conv import ConvBnAct, convolve, is_ordinary
+from steelblocks.nn.conv import ConvBnAct, convolve, is_ordinary, via_channels_last
 from steelblocks.nn.norms import fold, is_foldable, make_norm, normalise
 
 
@@ -28,6 +28,9 @@ class RepConv(nn.Module):
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         if self.merged is not None:
             return convolve(self.merged, x, "silu", skip)
+        return via_channels_last(self._run_branches, x, skip)
+
+    def _run_branches(self, x: Tensor, skip: Tensor | None) -> Tensor:
         inputs, norms = [convolve(self.dense.conv, x), convolve(self.point.conv, x)], [self.dense.bn, self.point.bn]
         if self.identity is not None:
             inputs.append(x)

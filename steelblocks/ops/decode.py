@@ -38,4 +38,4 @@ def outputs(*tensors: Tensor, strides: Sequence[int]) -> list[Tensor]:
     return [tensors[0].new_empty(tensors[0].shape[0], 4 + tensors[-1].shape[1], points, dtype=torch.float32)]
 
 
-operation = Operation("decode", "int[] strides", reference, outputs, no_grad_needed)
+operation = Operation("decode", "int[] strides", reference, outputs, no_grad_needed, keeps_format=False)

@@ -1,7 +1,7 @@
 """What every operation shares: registration with torch.library, autograd, and the choice of kernel or reference.
 
 An operation takes tensors (or None) by position and options by keyword, and gives a list of tensors. The first is its
-result, and the only one with a gradient; if it is a map, it has the first tensor's dtype and memory format. Batch
+result: the only one with a gradient, and as a rule a map with the first tensor's dtype and memory format. Batch
 statistics may follow. A kernel may add tensors that only its backward pass reads.
 
 A back end's module for the operation has two functions (only the first, if `supports` refuses gradients):
@@ -72,6 +72,7 @@ class Operation:
         outputs: Gives uninitialised tensors like those that a kernel's forward gives, with their true strides.
         supports: Given a back end's name and the arguments, says whether that back end's kernels take them.
         flops: Counts the forward pass's operations for FlopCounterMode. Backward counts as twice that.
+        keeps_format: False if the result is not to be given the first tensor's dtype and memory format.
     """
 
     def __init__(
@@ -82,8 +83,10 @@ class Operation:
         outputs: Callable[..., list[Tensor]],
         supports: Callable[..., bool] | None = None,
         flops: Callable[..., int] | None = None,
+        keeps_format: bool = True,
     ) -> None:
         self.name, self.reference, self.outputs, self.supports = name, reference, outputs, supports
+        self.keeps_format = keeps_format
         arguments = "Tensor?[] tensors, str backend" + (f", *, {options}" if options else "")
         tags = (torch.Tag.pt2_compliant_tag,)
         _LIBRARY.define(f"{name}({arguments}) -> Tensor[]", tags=tags)
@@ -122,7 +125,7 @@ class Operation:
         backend = self.backend(first, *others, **options)
         if backend == "reference":
             result, *statistics = self.reference(first, *others, **options)
-            return [in_format_of(result, first) if result.dim() == 4 else result, *statistics]
+            return [in_format_of(result, first) if self.keeps_format else result, *statistics]
         tensors = [first, *others]
         if torch.compiler.is_compiling():
             return self.forward_op(tensors, backend, **options)
@@ -140,7 +143,7 @@ class Operation:
                 return self._forward(tensors, backend, **options)
         outputs = backends.kernels_of(backend, self.name).forward(*tensors, **options)
         result, layout = outputs[0], memory_format(first)
-        if result.dim() == 4 and (result.dtype != first.dtype or not result.is_contiguous(memory_format=layout)):
+        if self.keeps_format and (result.dtype != first.dtype or not result.is_contiguous(memory_format=layout)):
             outputs[0] = result.to(first.dtype, memory_format=layout, copy=True)
         return outputs
 

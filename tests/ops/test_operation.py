@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import steelblocks
 from steelblocks import DLKA, DeformConv2d, RepConv, deform_conv2d, use_backend
-from steelblocks.ops import deform_conv
+from steelblocks.ops import deform_conv, reformat
 from tests.maps import assert_all_close, feature_map, result_and_gradients, widened
 
 
@@ -43,10 +43,11 @@ def test_opcheck(layout):
         result_and_gradients(dense, x, *(feature_map(2, channels, 5, 3, layout=layout) for channels in (18, 9)))
         for block in (DLKA(4, (1, 3)), RepConv(4, 4), RepConv(4, 4).eval()):
             result_and_gradients(block, x)
+        result_and_gradients(lambda x: reformat.operation(x)[0], x)
         detector(torch.rand(1, 3, 32, 64))
     # One call of each operator for each number of tensors given to it.
     last = {(call[0], sum(t is not None for t in call[1][-2])): call for call in calls.ours}
-    names = {"conv", "deform_conv", "gate", "norm_act"}
+    names = {"conv", "deform_conv", "gate", "norm_act", "reformat"}
     expected = {
         *names,
         *(f"{name}_backward" for name in names),
