@@ -17,22 +17,36 @@ inline void require(bool condition, const char* message) {
 }
 
 template <class T>
-constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 enum class DType { kAbsent, kFloat32, kFloat16, kBFloat16, kFloat64, kInt64, kInt32, kUInt8 };
 
-struct Half { uint16_t bits; };
-struct BFloat16 { uint16_t bits; };
+struct Half {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
 
-template <class T> inline constexpr DType kDType = DType::kAbsent;
-template <> inline constexpr DType kDType<float> = DType::kFloat32;
-template <> inline constexpr DType kDType<Half> = DType::kFloat16;
-template <> inline constexpr DType kDType<BFloat16> = DType::kBFloat16;
-template <> inline constexpr DType kDType<double> = DType::kFloat64;
-template <> inline constexpr DType kDType<int64_t> = DType::kInt64;
-template <> inline constexpr DType kDType<int32_t> = DType::kInt32;
-template <> inline constexpr DType kDType<uint8_t> = DType::kUInt8;
+template <class T>
+inline constexpr DType kDType = DType::kAbsent;
+template <>
+inline constexpr DType kDType<float> = DType::kFloat32;
+template <>
+inline constexpr DType kDType<Half> = DType::kFloat16;
+template <>
+inline constexpr DType kDType<BFloat16> = DType::kBFloat16;
+template <>
+inline constexpr DType kDType<double> = DType::kFloat64;
+template <>
+inline constexpr DType kDType<int64_t> = DType::kInt64;
+template <>
+inline constexpr DType kDType<int32_t> = DType::kInt32;
+template <>
+inline constexpr DType kDType<uint8_t> = DType::kUInt8;
 
 struct Shape {
   Index n, c, h, w;
@@ -116,8 +130,14 @@ struct Tensor {
     return {expected, s.data, pitch};
   }
 
-  template <class T = float> Strided<T> strided() const { return strided<T>(shape()); }
-  template <class T = float> Image<T> image() const { return image<T>(shape()); }
+  template <class T = float>
+  Strided<T> strided() const {
+    return strided<T>(shape());
+  }
+  template <class T = float>
+  Image<T> image() const {
+    return image<T>(shape());
+  }
 
  private:
   template <class T>
@@ -166,12 +186,13 @@ Index call_kernel(Result (*)(Parameters...), [[maybe_unused]] const Argument* ar
 template <auto Function, class Result, class... Parameters>
 bool add_kernel(const char* name, Result (*)(Parameters...)) {
   kernels().push_back({name, sizeof...(Parameters), [](const Argument* arguments) {
-    return call_kernel<Function>(Function, arguments, std::index_sequence_for<Parameters...>());
-  }});
+                         return call_kernel<Function>(Function, arguments, std::index_sequence_for<Parameters...>());
+                       }});
   return true;
 }
 
 // Exposes a function of tensors, numbers and enums, which returns nothing or an integer, under its own name.
-#define SB_KERNEL(function) [[maybe_unused]] static const bool function##_added = ::sb::add_kernel<function>(#function, function)
+#define SB_KERNEL(function) \
+  [[maybe_unused]] static const bool function##_added = ::sb::add_kernel<function>(#function, function)
 
 }  // namespace sb

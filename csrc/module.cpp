@@ -24,10 +24,10 @@ class Reader {
   Reader() {
     const py::module_ torch = py::module_::import("torch");
     tensor_type_ = py::object(torch.attr("Tensor")).release();
-    const std::pair<const char*, DType> names[] = {
-        {"float32", DType::kFloat32}, {"float16", DType::kFloat16}, {"bfloat16", DType::kBFloat16},
-        {"float64", DType::kFloat64}, {"int64", DType::kInt64},     {"int32", DType::kInt32},
-        {"uint8", DType::kUInt8}};
+    const std::pair<const char*, DType> names[] = {{"float32", DType::kFloat32},   {"float16", DType::kFloat16},
+                                                   {"bfloat16", DType::kBFloat16}, {"float64", DType::kFloat64},
+                                                   {"int64", DType::kInt64},       {"int32", DType::kInt32},
+                                                   {"uint8", DType::kUInt8}};
     for (const auto& [name, dtype] : names) dtypes_.emplace_back(py::object(torch.attr(name)).release(), dtype);
   }
 

@@ -18,8 +18,10 @@ SB_INLINE Vec exp2(Vec x) {
   const Vec shifted = x + 12582912.0f;  // 1.5·2²³: the sum's low bits are x rounded to an integer
   const Vec f = x - (shifted - 12582912.0f);
 #endif
-  const Vec p = ((((1.326472720e-3f * f + 9.671512640e-3f) * f + 5.550733744e-2f) * f + 2.402224208e-1f) * f +
-                 6.931469776e-1f) * f + 1.0f;
+  const Vec p =
+      ((((1.326472720e-3f * f + 9.671512640e-3f) * f + 5.550733744e-2f) * f + 2.402224208e-1f) * f + 6.931469776e-1f) *
+          f +
+      1.0f;
 #ifdef __AVX512DQ__
   return _mm512_maskz_scalef_ps(0xffff, p, x - f);
 #else

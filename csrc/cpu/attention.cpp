@@ -1,6 +1,7 @@
 // Self-attention with heads 4 wide. Vectors run along the queries and each key is broadcast, so that the softmax needs
 // no sum across lanes and no row of the attention matrix is stored. Logits are in base 2.
-#if defined(__GNUC__) && !defined(__clang__)  // or GCC emits the keys' long chains one after another, and the processor stalls
+#if defined(__GNUC__) && \
+    !defined(__clang__)  // or GCC emits the keys' long chains one after another, and the processor stalls
 #pragma GCC optimize("schedule-insns", "sched-pressure")
 #endif
 
@@ -43,19 +44,19 @@ struct Heads {
 SB_INLINE void read_planar(const float* from, Index pitch, Index lanes, Vec* to) {
   float planes[kWidth][kLanes] = {};
   for (Index i = 0; i < lanes; ++i)
-    SB_UNROLL for (int d = 0; d < kWidth; ++d) planes[d][i] = from[i * pitch + d];
-  SB_UNROLL for (int d = 0; d < kWidth; ++d) to[d] = load(planes[d]);
+    SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) planes[d][i] = from[i * pitch + d];
+  SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) to[d] = load(planes[d]);
 }
 
 SB_INLINE void write_planar(const Vec* from, float* to, Index pitch, Index lanes) {
   float planes[kWidth][kLanes];
-  SB_UNROLL for (int d = 0; d < kWidth; ++d) store(planes[d], from[d]);
+  SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) store(planes[d], from[d]);
   for (Index i = 0; i < lanes; ++i)
-    SB_UNROLL for (int d = 0; d < kWidth; ++d) to[i * pitch + d] = planes[d][i];
+    SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) to[i * pitch + d] = planes[d][i];
 }
 
 SB_INLINE Vec add_products(Vec total, const Vec* a, const float* b) {
-  SB_UNROLL for (int d = 0; d < kWidth; ++d) total += a[d] * b[d];
+  SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) total += a[d] * b[d];
   return total;
 }
 
@@ -66,16 +67,17 @@ __attribute__((noinline)) Vec weigh(const Vec* queries, Vec ceiling, const float
   Vec sums[kWidth] = {}, total{};
   const auto add = [&](auto count) SB_LAMBDA {
     Vec weights[count()];
-    SB_UNROLL for (int i = 0; i < count.value; ++i) weights[i] = exp2(add_products(-ceiling, q, entries + 2 * kWidth * i));
-    SB_UNROLL for (const Vec weight : weights) {
+    SB_UNROLLED_FOR (int i = 0; i < count.value; ++i)
+      weights[i] = exp2(add_products(-ceiling, q, entries + 2 * kWidth * i));
+    SB_UNROLLED_FOR (const Vec weight : weights) {
       total += weight;
-      SB_UNROLL for (int d = 0; d < kWidth; ++d) sums[d] += weight * entries[kWidth + d];
+      SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) sums[d] += weight * entries[kWidth + d];
       entries += 2 * kWidth;
     }
   };
   for (; length >= kTogether; length -= kTogether) add(std::integral_constant<int, kTogether>());
   for (; length; --length) add(std::integral_constant<int, 1>());
-  SB_UNROLL for (int d = 0; d < kWidth; ++d) mixed[d] = sums[d];
+  SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) mixed[d] = sums[d];
   return total;
 }
 
@@ -87,14 +89,16 @@ void attention_forward(const Tensor& input, const Tensor& result, const Tensor& 
     const Scratch<> entries(2 * kWidth * length);
     float lowest[kWidth] = {}, highest[kWidth] = {};
     for (Index task = tasks.begin; task < tasks.end; ++task) {
-      const Index head = task / heads.vectors, first = task % heads.vectors * kLanes, lanes = std::min(kLanes, length - first);
+      const Index head = task / heads.vectors, first = task % heads.vectors * kLanes,
+                  lanes = std::min(kLanes, length - first);
       if (task == tasks.begin || first == 0) {
         const float* key = heads.at(heads.qkv, head, 0, 1);
         std::copy_n(key, kWidth, lowest), std::copy_n(key, kWidth, highest);
         for (Index j = 0; j < length; ++j, key += pitch) {
           std::memcpy(entries + 2 * kWidth * j, key, sizeof lowest);
           std::memcpy(entries + 2 * kWidth * j + kWidth, key + heads.output.c, sizeof lowest);
-          SB_UNROLL for (int d = 0; d < kWidth; ++d) lowest[d] = std::min(lowest[d], key[d]), highest[d] = std::max(highest[d], key[d]);
+          SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d)
+            lowest[d] = std::min(lowest[d], key[d]), highest[d] = std::max(highest[d], key[d]);
         }
       }
       // The keys' bounding box gives a ceiling for the logits at no cost. If it is far too high, take the true maximum.
@@ -104,7 +108,8 @@ void attention_forward(const Tensor& input, const Tensor& result, const Tensor& 
       Vec total = weigh(q, ceiling, entries, length, mixed);
       if (sum_lanes(total > 0x1p-30f && total < 0x1p30f ? Vec{} : splat(1)) > 0) {
         ceiling = splat(-INFINITY);
-        for (Index j = 0; j < length; ++j) ceiling = at_least(ceiling, add_products(Vec{}, q, entries + 2 * kWidth * j));
+        for (Index j = 0; j < length; ++j)
+          ceiling = at_least(ceiling, add_products(Vec{}, q, entries + 2 * kWidth * j));
         total = weigh(q, ceiling, entries, length, mixed);
       }
       for (int d = 0; d < kWidth; ++d) store(heads.saved_row(head, d) + first, mixed[d] /= total, lanes);
@@ -145,13 +150,13 @@ void attention_backward(const Tensor& input, const Tensor& saved, const Tensor& 
         for (Queries *q = queries, *const end = q + vectors; q != end; ++q) {
           const Vec weight = exp2(add_products(q->minus_log_total, q->scaled, key));
           const Vec grad_logit = weight * add_products(q->minus_expected, q->grad_output, value);
-          SB_UNROLL for (int d = 0; d < kWidth; ++d) {
+          SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) {
             grad_value[d] += weight * q->grad_output[d];
             grad_key[d] += grad_logit * q->scaled[d];
             q->grad[d] += grad_logit * key[d];
           }
         }
-        SB_UNROLL for (int d = 0; d < kWidth; ++d)
+        SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d)
           to[d] = sum_lanes(grad_key[d]) * (1 / kLog2E), to[heads.output.c + d] = sum_lanes(grad_value[d]);
       }
       for_vectors(length, [&](Index first, Index lanes) {

@@ -22,7 +22,10 @@ struct Planes {
   Scratch<> memory;
 
   explicit Planes(Shape map)
-      : width(map.w + kReach), span(padded(map.h * width)), size(span + 2 * kReach * (width + 1)), memory(2 * size, 0.0f) {}
+      : width(map.w + kReach),
+        span(padded(map.h * width)),
+        size(span + 2 * kReach * (width + 1)),
+        memory(2 * size, 0.0f) {}
   // Pixel (y, x) is at y·width + x. One run of zeros lies both right of a row and left of the next.
   float* operator[](Index plane) const { return memory + plane * size + kReach * (width + 1); }
   Index offset(Index tap) const { return (tap / kSide - kReach) * width + tap % kSide - kReach; }
@@ -34,10 +37,10 @@ SB_INLINE void convolve(const Planes& in, const float* weights, Store store_pair
   for (Index at = 0; at < in.span; at += kLanes) {
     Vec sums[2][2] = {};
     for (Index row = 0; row < kTaps; row += kSide)
-      SB_UNROLL for (Index column = 0; column < kSide; ++column)
-        SB_UNROLL for (int i = 0; i < 2; ++i) {
+      SB_UNROLLED_FOR (Index column = 0; column < kSide; ++column)
+        SB_UNROLLED_FOR (int i = 0; i < 2; ++i) {
           const Vec value = load(in[i] + at + in.offset(row) + column);
-          SB_UNROLL for (int o = 0; o < 2; ++o) sums[o][i] += value * weights[(2 * o + i) * kTaps + row + column];
+          SB_UNROLLED_FOR (int o = 0; o < 2; ++o) sums[o][i] += value * weights[(2 * o + i) * kTaps + row + column];
         }
     store_pair(at, sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]);
   }
@@ -61,7 +64,8 @@ struct Blend {
   template <class Body>
   SB_INLINE void for_pixels(Index image, Body body) const {
     for (Index y = 0, i = 0; y < near.h; ++y)
-      for (Index x = 0; x < near.w; ++x, ++i) body(image * area + i, saved + 4 * image * area + i, y * (near.w + kReach) + x);
+      for (Index x = 0; x < near.w; ++x, ++i)
+        body(image * area + i, saved + 4 * image * area + i, y * (near.w + kReach) + x);
   }
 };
 
@@ -74,7 +78,8 @@ void blend_forward(const Tensor& near_map, const Tensor& far_map, const Tensor& 
   const float per_channel = 0.5f / near.c;
   parallel_parts(blend.threads, [=](Index thread) {
     const Planes summary(near), gates(near);
-    for (Index image = share(near.n, blend.threads, thread).begin; image < share(near.n, blend.threads, thread).end; ++image) {
+    for (Index image = share(near.n, blend.threads, thread).begin; image < share(near.n, blend.threads, thread).end;
+         ++image) {
       blend.for_pixels(image, [&](Index pixel, float* saved, Index at) SB_LAMBDA {
         Vec sum{}, largest = splat(-INFINITY);
         for_vectors(near.c, [&](Index c, Index lanes) SB_LAMBDA {
@@ -89,7 +94,8 @@ void blend_forward(const Tensor& near_map, const Tensor& far_map, const Tensor& 
       blend.for_pixels(image, [&](Index pixel, float* saved, Index at) SB_LAMBDA {
         const float first = saved[2 * area] = gates[0][at], second = saved[3 * area] = gates[1][at];
         for_vectors(near.c, [&](Index c, Index lanes) SB_LAMBDA {
-          store(out.pixel(pixel) + c, first * load(near.pixel(pixel) + c, lanes) + second * load(far.pixel(pixel) + c, lanes), lanes);
+          store(out.pixel(pixel) + c,
+                first * load(near.pixel(pixel) + c, lanes) + second * load(far.pixel(pixel) + c, lanes), lanes);
         });
       });
     }
@@ -99,23 +105,26 @@ SB_KERNEL(blend_forward);
 
 // `parameter_grads` receives the weight's gradient and then the bias's.
 void blend_backward(const Tensor& near_map, const Tensor& far_map, const Tensor& weight, const Tensor& saved_planes,
-                    const Tensor& grad_result, const Tensor& grad_near, const Tensor& grad_far, const Tensor& parameter_grads) {
+                    const Tensor& grad_result, const Tensor& grad_near, const Tensor& grad_far,
+                    const Tensor& parameter_grads) {
   const Blend blend(near_map, far_map, saved_planes);
   const Image<float> near = blend.near, maps[] = {near, blend.far}, grad = grad_result.required().image(near);
   const Image<float> grads[] = {grad_near.required().image(near), grad_far.required().image(near)};
   const float* const weights = weight.required().dense(4 * kTaps);
   float transposed[4 * kTaps];
   for (Index pair = 0; pair < 4; ++pair)
-    std::reverse_copy(weights + pair * kTaps, weights + (pair + 1) * kTaps, transposed + (pair % 2 * 2 + pair / 2) * kTaps);
+    std::reverse_copy(weights + pair * kTaps, weights + (pair + 1) * kTaps,
+                      transposed + (pair % 2 * 2 + pair / 2) * kTaps);
   const PartialSums totals(parameter_grads.required().dense(4 * kTaps + 2), 4 * kTaps + 2, blend.threads);
   const Index area = blend.area;
   const float per_channel = 0.5f / near.c;
   parallel_parts(blend.threads, [&](Index thread) {
     const Planes summary(near), logit_grads(near), summary_grads(near);
     float* const total = totals.of(thread);
-    for (Index image = share(near.n, blend.threads, thread).begin; image < share(near.n, blend.threads, thread).end; ++image) {
+    for (Index image = share(near.n, blend.threads, thread).begin; image < share(near.n, blend.threads, thread).end;
+         ++image) {
       blend.for_pixels(image, [&](Index pixel, const float* saved, Index at) SB_LAMBDA {
-        SB_UNROLL for (int m = 0; m < 2; ++m) {
+        SB_UNROLLED_FOR (int m = 0; m < 2; ++m) {
           Vec sum{};
           for_vectors(near.c, [&](Index c, Index lanes) SB_LAMBDA {
             sum += load(grad.pixel(pixel) + c, lanes) * load(maps[m].pixel(pixel) + c, lanes);
@@ -131,9 +140,10 @@ void blend_backward(const Tensor& near_map, const Tensor& far_map, const Tensor&
         for (Index at = 0; at < summary.span; at += kLanes) {
           const Vec factor = load(logit_grads[output] + at);
           plain += factor;
-          SB_UNROLL for (Index column = 0; column < kSide; ++column) sums[column] += factor * load(from + at + column);
+          SB_UNROLLED_FOR (Index column = 0; column < kSide; ++column)
+            sums[column] += factor * load(from + at + column);
         }
-        SB_UNROLL for (Index column = 0; column < kSide; ++column) total[row + column] += sum_lanes(sums[column]);
+        SB_UNROLLED_FOR (Index column = 0; column < kSide; ++column) total[row + column] += sum_lanes(sums[column]);
         if (row % (2 * kTaps) == 0) total[4 * kTaps + output] += sum_lanes(plain);
       }
       convolve(logit_grads, transposed, [&](Index at, Vec mean, Vec maximum) SB_LAMBDA {
@@ -145,13 +155,13 @@ void blend_backward(const Tensor& near_map, const Tensor& far_map, const Tensor&
           return float((2 - m) * near.c - c) - __builtin_convertvector(lane_numbers(), Vec);
         };
         Vec holders{};
-        SB_UNROLL for (int m = 0; m < 2; ++m)
+        SB_UNROLLED_FOR (int m = 0; m < 2; ++m)
           for_vectors(near.c, [&](Index c, Index lanes) SB_LAMBDA {
             const Vec ranks = lane_numbers() < int32_t(lanes) ? rank(m, c) : Vec{};
             holders = load(maps[m].pixel(pixel) + c, lanes) == saved[area] ? at_least(holders, ranks) : holders;
           });
         const float first = largest_lane(holders);
-        SB_UNROLL for (int m = 0; m < 2; ++m)
+        SB_UNROLLED_FOR (int m = 0; m < 2; ++m)
           for_vectors(near.c, [&](Index c, Index lanes) SB_LAMBDA {
             const Vec passed = load(grad.pixel(pixel) + c, lanes) * saved[(2 + m) * area] + summary_grads[0][at];
             store(grads[m].pixel(pixel) + c, rank(m, c) == first ? passed + summary_grads[1][at] : passed, lanes);

@@ -35,14 +35,16 @@ struct Job {
 void all_taps_at_once(const Job& job) {
   const Stencil& s = job.stencil;
   const Index pixels = std::clamp<Index>(32768 / job.input.c, 96, 480);
-  const Index band_rows = std::min(job.rows.size(), std::max(Band::rows_for(s, pixels), 2 * (s.reach_y() - s.y_stride)));
+  const Index band_rows =
+      std::min(job.rows.size(), std::max(Band::rows_for(s, pixels), 2 * (s.reach_y() - s.y_stride)));
   Band band(job.input, s, band_rows);
   Index run = 1;
   const Index taps = Index(s.taps.size());
   while (run < taps && band.pitch() == job.input.c && s.taps[run].dy == s.taps[0].dy &&
          s.taps[run].dx == s.taps[0].dx + run && s.taps[run].index == s.taps[0].index + run)
     ++run;
-  const Scratch<Index> segments(taps / run), weight_rows(taps / run), from(band_rows * s.width), to(band_rows * s.width);
+  const Scratch<Index> segments(taps / run), weight_rows(taps / run), from(band_rows * s.width),
+      to(band_rows * s.width);
   for (Index i = 0; i < taps / run; ++i)
     segments[i] = band.tap_offset(s.taps[i * run]), weight_rows[i] = s.taps[i * run].index * job.input.c;
   Right weights = job.weights;
@@ -87,7 +89,8 @@ void tap_by_tap(const Job& job) {
         if (y < 0 || y >= job.input.h) continue;
         const Index source = ((row / s.height * job.input.h + y) * job.input.w + tap.dx) * job.input.pitch;
         const Index target = s.row_start(job.out, row);
-        for (Index x = first; x < end; ++x, ++count) from[count] = source + x * from_step, to[count] = target + x * to_step;
+        for (Index x = first; x < end; ++x, ++count)
+          from[count] = source + x * from_step, to[count] = target + x * to_step;
       }
       matmul(count, job.channels.size(), {job.input.data, 0, 1, job.input.c, from},
              job.weights.from_row(tap.index * job.input.c), job.listed(to, true), &upcoming);
@@ -109,7 +112,12 @@ void convolve_dense(const Image<float>& input, const Stencil& s, const Right& we
   const Index row_parts = std::min(rows, std::max<Index>(1, threads / panel_parts));
   parallel_parts(row_parts * panel_parts, [&](Index part) {
     const Range mine = share(panels, panel_parts, part % panel_parts);
-    const Job job{input, s, epilogue, out, weights.from_panel(mine.begin), share(rows, row_parts, part / panel_parts),
+    const Job job{input,
+                  s,
+                  epilogue,
+                  out,
+                  weights.from_panel(mine.begin),
+                  share(rows, row_parts, part / panel_parts),
                   {mine.begin * weights.width, std::min(out.c, mine.end * weights.width)}};
     taps == 0 || (taps > 1 && input.c >= 96) ? tap_by_tap(job) : all_taps_at_once(job);
   });
@@ -122,13 +130,15 @@ void dense_weight_grad(const Image<float>& input, const Stencil& s, const Image<
   const Index rows = grad.n * grad.h, depth = Index(s.taps.size()) * input.c, panel = panel_width(grad.c);
   const Index threads = threads_for(grad.pixels() * depth * ceil_div(grad.c, kLanes) / 2);
   const Index row_parts = std::clamp<Index>(grad.pixels() / (2 * grad.c), 1, std::min(rows, threads));
-  const Index depth_parts = threads / row_parts, band_rows = Band::rows_for(s, std::max<Index>(8192 / panel, 2 * s.width));
+  const Index depth_parts = threads / row_parts,
+              band_rows = Band::rows_for(s, std::max<Index>(8192 / panel, 2 * s.width));
   const PartialSums sums(weight_grad, depth * grad.c, row_parts);
   parallel_parts(row_parts * depth_parts, [&](Index part) {
     const Range mine = share(depth, depth_parts, part % depth_parts);
     Band band(input, s, band_rows);
     const Scratch<Index> offsets(mine.size());
-    for (Index i = mine.begin; i < mine.end; ++i) offsets[i - mine.begin] = band.tap_offset(s.taps[i / input.c]) + i % input.c;
+    for (Index i = mine.begin; i < mine.end; ++i)
+      offsets[i - mine.begin] = band.tap_offset(s.taps[i / input.c]) + i % input.c;
     const Scratch<> packed(band_rows * s.width * panel);
     float* const total = sums.of(part / depth_parts) + mine.begin * grad.c;
     for_blocks(share(rows, row_parts, part / depth_parts), band_rows, [&](Range run) {
@@ -137,15 +147,18 @@ void dense_weight_grad(const Image<float>& input, const Stencil& s, const Image<
       upcoming.add(input, s.fresh_pixels(input, {run.end, run.end + band_rows}));
       upcoming.add(grad, {run.end * s.width, (run.end + band_rows) * s.width});
       const Index step = s.x_stride * band.pitch(), *const starts = band.row_offsets();
-      const bool unbroken = starts[run.size() - 1] - starts[0] == (run.size() - 1) * s.width * step && s.taps.size() == 1 && s.y_stride == 1;
-      const Left left{band.data(), 0, step, unbroken ? run.size() * s.width : s.width, offsets, starts, unbroken ? 1 : run.size()};
+      const bool unbroken = starts[run.size() - 1] - starts[0] == (run.size() - 1) * s.width * step &&
+                            s.taps.size() == 1 && s.y_stride == 1;
+      const Left left{
+          band.data(), 0, step, unbroken ? run.size() * s.width : s.width, offsets, starts, unbroken ? 1 : run.size()};
       for_blocks({0, grad.c}, panel, [&](Range columns) {
         const float* const from = grad.pixel(run.begin * s.width) + columns.begin;
         for (Index pixel = 0; pixel < run.size() * s.width; ++pixel)
           for_vectors(columns.size(), [&](Index c, Index lanes) SB_LAMBDA {
             store(packed + pixel * panel + c, load(from + pixel * grad.pitch + c, lanes));
           });
-        matmul(mine.size(), columns.size(), left, {packed, panel, panel, 0}, {total + columns.begin, grad.c, true}, &upcoming);
+        matmul(mine.size(), columns.size(), left, {packed, panel, panel, 0}, {total + columns.begin, grad.c, true},
+               &upcoming);
       });
     });
   });

@@ -26,23 +26,24 @@ void filter_row(const float* from, Index from_step, const Index* offsets, Index 
     if constexpr (Taps > 0) {
       Vec weights[Taps];
       const float* origins[Taps];
-      SB_UNROLL for (int t = 0; t < Taps; ++t) weights[t] = filter[t], origins[t] = from + offsets[t] + c;
+      SB_UNROLLED_FOR (int t = 0; t < Taps; ++t) weights[t] = filter[t], origins[t] = from + offsets[t] + c;
       float* pixel = to + c;
       for (Index at = 0; at < width * from_step; at += from_step, pixel += to_step) {
         Vec sums[3] = {start};
         keep_in_register(at);
-        SB_UNROLL for (int t = 0; t < Taps; ++t) sums[t % 3] += weights[t] * load(origins[t] + at, lanes);
+        SB_UNROLLED_FOR (int t = 0; t < Taps; ++t) sums[t % 3] += weights[t] * load(origins[t] + at, lanes);
         store(pixel, sums[0] + sums[1] + sums[2], lanes);
       }
     } else {
       for (Index x = 0; x < width; x += kTogether) {
         const float* pixels[kTogether];
         Vec sums[kTogether];
-        SB_UNROLL for (int i = 0; i < kTogether; ++i) pixels[i] = from + std::min(x + i, width - 1) * from_step + c, sums[i] = start;
+        SB_UNROLLED_FOR (int i = 0; i < kTogether; ++i)
+          pixels[i] = from + std::min(x + i, width - 1) * from_step + c, sums[i] = start;
         for (Index t = 0; t < taps; ++t) {
-          SB_UNROLL for (int i = 0; i < kTogether; ++i) sums[i] += filter[t] * load(pixels[i] + offsets[t], lanes);
+          SB_UNROLLED_FOR (int i = 0; i < kTogether; ++i) sums[i] += filter[t] * load(pixels[i] + offsets[t], lanes);
         }
-        SB_UNROLL for (int i = 0; i < kTogether; ++i)
+        SB_UNROLLED_FOR (int i = 0; i < kTogether; ++i)
           if (x + i < width) store(to + (x + i) * to_step + c, sums[i], lanes);
       }
     }
@@ -58,7 +59,8 @@ void convolve_depthwise(const Image<float>& input, const Stencil& s, const Right
   const Scratch<Vec> filters(taps * ceil_div(input.c, kLanes));
   for (Index c = 0; c < input.c; c += kLanes)
     for (Index t = 0; t < taps; ++t)
-      filters[c / kLanes * taps + t] = load(weights.from_panel(c / weights.width).from_row(s.taps[t].index).data + c % weights.width);
+      filters[c / kLanes * taps + t] =
+          load(weights.from_panel(c / weights.width).from_row(s.taps[t].index).data + c % weights.width);
   parallel_ranges(input.n * s.height, work_of(input, s), [&](Range mine) {
     const Index most = std::min(mine.size(), band_rows(s, input.c));
     Band band(input, s, most);
@@ -80,7 +82,8 @@ void convolve_depthwise(const Image<float>& input, const Stencil& s, const Right
 
 void depthwise_weight_grad(const Image<float>& input, const Stencil& s, const Image<float>& grad, float* weight_grad) {
   constexpr int kTaps = 9;
-  const Index taps = Index(s.taps.size()), rows = grad.n * grad.h, parts = std::min(rows, threads_for(work_of(input, s)));
+  const Index taps = Index(s.taps.size()), rows = grad.n * grad.h,
+              parts = std::min(rows, threads_for(work_of(input, s)));
   const PartialSums totals(weight_grad, taps * input.c, parts);
   parallel_parts(parts, [&](Index part) {
     const Index most = std::min(ceil_div(rows, parts), band_rows(s, input.c));
@@ -90,18 +93,20 @@ void depthwise_weight_grad(const Image<float>& input, const Stencil& s, const Im
       band.load(run);
       for_blocks({0, taps}, kTaps, [&](Range some) SB_LAMBDA {
         const float* origins[kTaps];
-        for (int t = 0; t < kTaps; ++t) origins[t] = band.data() + band.tap_offset(s.taps[std::min(some.begin + t, taps - 1)]);
+        for (int t = 0; t < kTaps; ++t)
+          origins[t] = band.data() + band.tap_offset(s.taps[std::min(some.begin + t, taps - 1)]);
         for (Index row = run.begin; row < run.end; ++row)
           for_vectors(input.c, [&](Index c, Index lanes) SB_LAMBDA {
             Vec sums[kTaps] = {};
             const float* g = grad.pixel(row * s.width) + c;
-            for (Index x = 0, at = band.row_offsets()[row - run.begin] + c; x < s.width; ++x, at += step, g += grad.pitch) {
+            for (Index x = 0, at = band.row_offsets()[row - run.begin] + c; x < s.width;
+                 ++x, at += step, g += grad.pitch) {
               keep_in_register(at);
               const Vec factor = load(g, lanes);
-              SB_UNROLL for (int t = 0; t < kTaps; ++t) sums[t] += factor * load(origins[t] + at, lanes);
+              SB_UNROLLED_FOR (int t = 0; t < kTaps; ++t) sums[t] += factor * load(origins[t] + at, lanes);
             }
             float* const total = totals.of(part) + some.begin * input.c + c;
-            SB_UNROLL for (int t = 0; t < kTaps; ++t)
+            SB_UNROLLED_FOR (int t = 0; t < kTaps; ++t)
               if (t < some.size()) store(total + t * input.c, load(total + t * input.c, lanes) + sums[t], lanes);
           });
       });

@@ -1,5 +1,6 @@
 // A 1×1 convolution of several channels-last maps as if they were concatenated; a smaller map is first enlarged by
-// repeating its pixels. The concatenation only ever exists for a block of pixels, in the cache. Threads take runs of pixels.
+// repeating its pixels. The concatenation only ever exists for a block of pixels, in the cache. Threads take runs of
+// pixels.
 #include "cpu/pixel_blocks.h"
 #include "cpu/stencil.h"
 

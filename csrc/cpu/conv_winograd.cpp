@@ -52,26 +52,30 @@ SB_INLINE void to_filter(const Vec (&r)[6], Vec (&g)[3]) {
 template <int From, int To, void (*Transform)(const Vec (&)[From], Vec (&)[To]), class Get, class Put>
 SB_INLINE void transform(Get get, Put put) {
   Vec half[From][To];
-  SB_UNROLL for (int i = 0; i < From; ++i) {
+  SB_UNROLLED_FOR (int i = 0; i < From; ++i) {
     Vec row[From];
-    SB_UNROLL for (int j = 0; j < From; ++j) row[j] = get(i * From + j);
+    SB_UNROLLED_FOR (int j = 0; j < From; ++j) row[j] = get(i * From + j);
     Transform(row, half[i]);
   }
-  SB_UNROLL for (int j = 0; j < To; ++j) {
+  SB_UNROLLED_FOR (int j = 0; j < To; ++j) {
     Vec column[From], result[To];
-    SB_UNROLL for (int i = 0; i < From; ++i) column[i] = half[i][j];
+    SB_UNROLLED_FOR (int i = 0; i < From; ++i) column[i] = half[i][j];
     Transform(column, result);
-    SB_UNROLL for (int i = 0; i < To; ++i) put(i * To + j, result[i]);
+    SB_UNROLLED_FOR (int i = 0; i < To; ++i) put(i * To + j, result[i]);
   }
 }
 
 // The 4×4 patches of an output, numbered through all its images.
 struct Patches {
   Index across, per_image, count;
-  struct Place { Index image, y, x; };
+  struct Place {
+    Index image, y, x;
+  };
 
   Patches(Index images, const Stencil& s)
-      : across(ceil_div<Index>(s.width, 4)), per_image(across * ceil_div<Index>(s.height, 4)), count(images * per_image) {}
+      : across(ceil_div<Index>(s.width, 4)),
+        per_image(across * ceil_div<Index>(s.height, 4)),
+        count(images * per_image) {}
   Place place(Index patch) const { return {patch / per_image, patch % per_image / across * 4, patch % across * 4}; }
 };
 
@@ -80,22 +84,24 @@ struct Planes {
   Index pitch, step;
   Scratch<> memory;
 
-  Planes(Index patches, Index channels) : pitch(padded(channels)), step(patches * pitch | kLanes), memory(kPlanes * step) {}
+  Planes(Index patches, Index channels)
+      : pitch(padded(channels)), step(patches * pitch | kLanes), memory(kPlanes * step) {}
   float* at(int plane, Index patch = 0) const { return memory + plane * step + patch * pitch; }
 };
 
 // Transforms the Size×Size pixels at (dy, dx) from each patch. Pixels outside the map are zeros.
 template <int Size, void (*Transform)(const Vec (&)[Size], Vec (&)[6])>
-void read_patches(const Image<float>& map, const Patches& patches, Range block, Index dy, Index dx, const Planes& planes) {
+void read_patches(const Image<float>& map, const Patches& patches, Range block, Index dy, Index dx,
+                  const Planes& planes) {
   const Scratch<> zeros(map.c, 0.0f);
   const Index step = planes.step;
   for (Index patch = block.begin; patch < block.end; ++patch) {
     const auto [image, top, left] = patches.place(patch);
     const float* pixels[Size * Size];
     const float* const first = map.at(image, top + dy, left + dx);
-    SB_UNROLL for (int i = 0; i < Size; ++i) {
+    SB_UNROLLED_FOR (int i = 0; i < Size; ++i) {
       const size_t width = size_t(top + dy + i) < size_t(map.h) ? map.w : 0;
-      SB_UNROLL for (int j = 0; j < Size; ++j)
+      SB_UNROLLED_FOR (int j = 0; j < Size; ++j)
         pixels[i * Size + j] = size_t(left + dx + j) < width ? first + (i * map.w + j) * map.pitch : zeros;
     }
     float* const to = planes.at(0, patch - block.begin);
@@ -107,12 +113,14 @@ void read_patches(const Image<float>& map, const Patches& patches, Range block, 
 }
 
 // Returns false if a sum is not finite.
-bool write_patches(const Planes& planes, const Patches& patches, Range block, const Epilogue epilogue, const Image<float> out) {
+bool write_patches(const Planes& planes, const Patches& patches, Range block, const Epilogue epilogue,
+                   const Image<float> out) {
   const Index step = planes.step;
   Vec check{};
   for (Index patch = block.begin; patch < block.end; ++patch) {
     const auto [image, top, left] = patches.place(patch);
-    const Index first = (image * out.h + top) * out.w + left, rows = std::min<Index>(4, out.h - top), columns = std::min<Index>(4, out.w - left);
+    const Index first = (image * out.h + top) * out.w + left, rows = std::min<Index>(4, out.h - top),
+                columns = std::min<Index>(4, out.w - left);
     const float* const from = planes.at(0, patch - block.begin);
     for (Index c = 0; c < out.c; c += kLanes) {
       const Index lanes = std::min(kLanes, out.c - c);
@@ -122,12 +130,13 @@ bool write_patches(const Planes& planes, const Patches& patches, Range block, co
                                  [&](int i, Vec value) SB_LAMBDA { sums[i] = value + bias, total += value; });
       check += lane_numbers() < int32_t(lanes) ? total * 0.0f : Vec{};
       with_activation(epilogue.activation, [&](auto activation) SB_LAMBDA {
-        if (activation() != Activation::kNone)
-          _Pragma("GCC unroll 4") for (Vec& sum : sums) sum = activate<activation()>(sum);
+#pragma GCC unroll 4
+        for (Vec& sum : sums) sum = activate<activation()>(sum);
       });
       for (Index i = 0; i < rows; ++i)
         for (Index j = 0, pixel = first + i * out.w; j < columns; ++j, ++pixel)
-          store(out.pixel(pixel) + c, epilogue.skip ? sums[4 * i + j] + load(epilogue.skip.pixel(pixel) + c, lanes) : sums[4 * i + j], lanes);
+          store(out.pixel(pixel) + c,
+                epilogue.skip ? sums[4 * i + j] + load(epilogue.skip.pixel(pixel) + c, lanes) : sums[4 * i + j], lanes);
     }
   }
   return sum_lanes(check) == 0;
@@ -147,8 +156,10 @@ void expect(Prefetcher& prefetcher, const Image<float>& map, const Patches& patc
 
 bool suits_winograd(const Image<float>& input, const Stencil& s, Index out_channels) {
   const Index patches = Patches(input.n, s).count, weights = input.c * out_channels;
-  return s.taps.size() == 9 && s.reach_y() == 3 && s.reach_x() == 3 && s.y_stride * s.x_stride * s.y_spacing * s.x_spacing == 1 &&
-         input.c >= std::max<Index>(8, 3 * kLanes / 4) && weights <= 256 * 256 && patches >= (weights > 64 * 64 ? 48 : 24) && 16 * patches <= 2 * input.n * s.height * s.width;
+  return s.taps.size() == 9 && s.reach_y() == 3 && s.reach_x() == 3 &&
+         s.y_stride * s.x_stride * s.y_spacing * s.x_spacing == 1 && input.c >= std::max<Index>(8, 3 * kLanes / 4) &&
+         weights <= 256 * 256 && patches >= (weights > 64 * 64 ? 48 : 24) &&
+         16 * patches <= 2 * input.n * s.height * s.width;
 }
 
 bool convolve_winograd(const Image<float>& input, const Stencil& s, const Right& weights, const Epilogue& epilogue,
@@ -159,7 +170,8 @@ bool convolve_winograd(const Image<float>& input, const Stencil& s, const Right&
   const auto transform_filters = [&](Range rows, float* filters) {
     for (Index row = rows.begin; row < rows.end; ++row) {
       const float* const from = weights.from_panel(row / input.c).from_row(row % input.c).data;
-      const Index tap_step = input.c * weights.step, width = std::min(weights.width, out.c - row / input.c * weights.width);
+      const Index tap_step = input.c * weights.step,
+                  width = std::min(weights.width, out.c - row / input.c * weights.width);
       float* const to = filters + row * weights.width;
       for (Index c = 0; c < width; c += kLanes)
         transform<3, 6, of_filter>([&](int i) SB_LAMBDA { return load(from + i * tap_step + c); },
@@ -169,7 +181,8 @@ bool convolve_winograd(const Image<float>& input, const Stencil& s, const Right&
   // A thread transforms small filters for itself sooner than it fetches them from another core's cache.
   const bool shared = plane_size > 128 * 64;
   const Scratch<> shared_filters(shared ? kPlanes * filter_step : 0);
-  if (shared) parallel_ranges(panels * input.c, 8 * plane_size, [&](Range rows) { transform_filters(rows, shared_filters); });
+  if (shared)
+    parallel_ranges(panels * input.c, 8 * plane_size, [&](Range rows) { transform_filters(rows, shared_filters); });
   std::atomic<bool> finite{true};
   const Index size = plane_size > 2048 && plane_size <= 4096 && weights.width == 4 * kLanes ? 12 : 24;
   parallel_ranges(patches.count, patches.count * (plane_size + 16 * (input.c + out.c)), [&](Range mine) {
@@ -184,7 +197,8 @@ bool convolve_winograd(const Image<float>& input, const Stencil& s, const Right&
       expect(upcoming, out, patches, block, 0);
       for (int plane = 0; plane < kPlanes; ++plane)
         matmul(block.size(), padded(out.c), {inputs.at(plane), inputs.pitch, 1, input.c},
-               Right::packed(filters + plane * filter_step, input.c, out.c), {products.at(plane), products.pitch}, &upcoming);
+               Right::packed(filters + plane * filter_step, input.c, out.c), {products.at(plane), products.pitch},
+               &upcoming);
       if (!write_patches(products, patches, block, epilogue, out)) finite = false;
     });
   });
@@ -206,8 +220,9 @@ bool winograd_weight_grad(const Image<float>& input, const Stencil& s, const Ima
       expect(upcoming, input, patches, {block.end, block.end + size}, 1);
       expect(upcoming, grad, patches, {block.end, block.end + size}, 0);
       for (int plane = 0; plane < kPlanes; ++plane)
-        matmul(input.c, pitch, {inputs.at(plane), 1, inputs.pitch, block.size()}, Right::row_major(grads.at(plane), pitch, pitch),
-               {sums.of(part) + plane * plane_step, pitch, true}, &upcoming);
+        matmul(input.c, pitch, {inputs.at(plane), 1, inputs.pitch, block.size()},
+               Right::row_major(grads.at(plane), pitch, pitch), {sums.of(part) + plane * plane_step, pitch, true},
+               &upcoming);
     });
   });
   sums.add_up();

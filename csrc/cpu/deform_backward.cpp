@@ -25,10 +25,18 @@ struct Targets {
 class Worker {
  public:
   Worker(const Deformation& d, const Flat& grad, const Targets& to, Index width)
-      : d_(d), grad_(grad), to_(to), width_(width), step_(d.tile_pixels()), outputs_(d.group_outputs()), samples_(d),
-        input_(d.input, to.gathers() ? width : 0), input_grad_(d.input, to.input ? width : 0),
+      : d_(d),
+        grad_(grad),
+        to_(to),
+        width_(width),
+        step_(d.tile_pixels()),
+        outputs_(d.group_outputs()),
+        samples_(d),
+        input_(d.input, to.gathers() ? width : 0),
+        input_grad_(d.input, to.input ? width : 0),
         position_grads_(3 * samples_.size, 0.0f),
-        weights_(d.taps * (d.is_depthwise() ? kSlabChannels : 2 * (width + ceil_div(width, d.weight.c) * kLanes + kLanes) * outputs_)),
+        weights_(d.taps * (d.is_depthwise() ? kSlabChannels
+                                            : 2 * (width + ceil_div(width, d.weight.c) * kLanes + kLanes) * outputs_)),
         filter_grads_(d.is_depthwise() ? d.taps * kSlabChannels : 0),
         columns_(d.is_depthwise() ? step_ * kSlabChannels : step_ * d.taps * width + kLanes, 0.0f) {}
 
@@ -40,7 +48,8 @@ class Worker {
     float* next = weights_;
     for_groups(channels, d_.weight.c, [&](Index group, Range part) {
       const Flat& w = d_.weight;
-      const Weights transposed{w.at(group * outputs_, part.begin % w.c, 0), part.size(), w.c_step, outputs_, w.n_step, d_.taps, w.step};
+      const Weights transposed{
+          w.at(group * outputs_, part.begin % w.c, 0), part.size(), w.c_step, outputs_, w.n_step, d_.taps, w.step};
       packed_.push_back(pack(transposed, next));
       next += transposed.packed_size();
     });
@@ -57,7 +66,8 @@ class Worker {
         sweep<true>(image, tile);
       });
       for (Index c = 0; c < channels_.size() && to_.weight; ++c)
-        for (Index t = 0; t < d_.taps; ++t) to_.weight[(channels_.begin + c) * d_.taps + t] += filter_grads_[t * kSlabChannels + c];
+        for (Index t = 0; t < d_.taps; ++t)
+          to_.weight[(channels_.begin + c) * d_.taps + t] += filter_grads_[t * kSlabChannels + c];
     } else {
       for_blocks(pixels, step_, [&](Range tile) { run_grouped(image, tile); });
     }
@@ -71,18 +81,21 @@ class Worker {
     const auto for_products = [&](auto body) {
       for_groups(channels_, group_channels, [&](Index group, Range part) {
         for (Index t = 0; t < d_.taps; ++t)
-          body(group, part, t, grad_.at(image, group * outputs_, tile.begin), columns_ + t * width_ + part.begin - channels_.begin);
+          body(group, part, t, grad_.at(image, group * outputs_, tile.begin),
+               columns_ + t * width_ + part.begin - channels_.begin);
       });
     };
     if (!packed_.empty())
       for_products([&](Index group, Range part, Index t, const float* grad, float* columns) {
         const Right& weights = packed_[group - channels_.begin / group_channels];
-        matmul(tile.size(), part.size(), {grad, grad_.step, 1, outputs_}, weights.from_row(t * outputs_), {columns, row});
+        matmul(tile.size(), part.size(), {grad, grad_.step, 1, outputs_}, weights.from_row(t * outputs_),
+               {columns, row});
       });
     sweep<false>(image, tile);
     if (to_.weight)
       for_products([&](Index group, Range part, Index t, const float* grad, const float* columns) {
-        float* const sums = to_.weight + (group * outputs_ * d_.taps + t) * group_channels + part.begin % group_channels;
+        float* const sums =
+            to_.weight + (group * outputs_ * d_.taps + t) * group_channels + part.begin % group_channels;
         matmul(outputs_, part.size(), {grad, 1, grad_.step, tile.size()}, Right::row_major(columns, row, part.size()),
                {sums, d_.taps * group_channels, true});
       });
@@ -100,8 +113,11 @@ class Worker {
       if (!to_.gathers()) return;
       // An offset group that began in an earlier slab goes on from that slab's sums.
       const auto move = [&](auto copy) {
-        if (to_.offset) copy(to_.offset, image, {2 * group * taps, 2 * (group + 1) * taps}, tile, position_grads_, step_, 1);
-        if (to_.mask) copy(to_.mask, image, {group * taps, (group + 1) * taps}, tile, position_grads_ + 2 * samples_.size, step_, 1);
+        if (to_.offset)
+          copy(to_.offset, image, {2 * group * taps, 2 * (group + 1) * taps}, tile, position_grads_, step_, 1);
+        if (to_.mask)
+          copy(to_.mask, image, {group * taps, (group + 1) * taps}, tile, position_grads_ + 2 * samples_.size, step_,
+               1);
       };
       if (part.begin % group_channels) move(Deformation::read);
       else zero_floats(position_grads_, 3 * samples_.size);
@@ -124,21 +140,21 @@ class Worker {
     for (Index t = 0; t < d_.taps; ++t) {
       const Block columns = tap_columns<Depthwise>(t, channel);
       Value filter[span.count];
-      SB_UNROLL for (int v = 0; v < span.count; ++v)
+      SB_UNROLLED_FOR (int v = 0; v < span.count; ++v)
         filter[v] = Depthwise ? span.get(weights_ + t * kSlabChannels + channel - channels_.begin, v) : 1.0f - Value{};
       for (Index p = 0, sample = t * step_; p < count; ++p, ++sample) {
         Value grad[span.count];
         float* to[4];
-        SB_UNROLL for (int v = 0; v < span.count; ++v) grad[v] = span.get(columns.row(p), v) * filter[v];
-        SB_UNROLL for (int corner = 0; corner < 4; ++corner) to[corner] = corners.address(sample, corner);
+        SB_UNROLLED_FOR (int v = 0; v < span.count; ++v) grad[v] = span.get(columns.row(p), v) * filter[v];
+        SB_UNROLLED_FOR (int corner = 0; corner < 4; ++corner) to[corner] = corners.address(sample, corner);
         // All loads first: one that overlaps a masked store just before it must wait for the cache.
         Value sums[4][span.count];
-        SB_UNROLL for (int corner = 0; corner < 4; ++corner) {
-          SB_UNROLL for (int v = 0; v < span.count; ++v)
+        SB_UNROLLED_FOR (int corner = 0; corner < 4; ++corner) {
+          SB_UNROLLED_FOR (int v = 0; v < span.count; ++v)
             sums[corner][v] = span.get(to[corner], v) + corners.weight(sample, corner) * grad[v];
         }
-        SB_UNROLL for (int corner = 0; corner < 4; ++corner) {
-          SB_UNROLL for (int v = 0; v < span.count; ++v) span.put(to[corner], v, sums[corner][v]);
+        SB_UNROLLED_FOR (int corner = 0; corner < 4; ++corner) {
+          SB_UNROLLED_FOR (int v = 0; v < span.count; ++v) span.put(to[corner], v, sums[corner][v]);
         }
       }
     }
@@ -152,7 +168,8 @@ class Worker {
       const Block columns = tap_columns<Depthwise>(t, channel);
       const Index filter_at = t * kSlabChannels + channel - channels_.begin;
       Value filter[span.count], filter_grad[span.count] = {};
-      SB_UNROLL for (int v = 0; v < span.count; ++v) filter[v] = Depthwise ? span.get(weights_ + filter_at, v) : 1.0f - Value{};
+      SB_UNROLLED_FOR (int v = 0; v < span.count; ++v)
+        filter[v] = Depthwise ? span.get(weights_ + filter_at, v) : 1.0f - Value{};
       for (Index first = 0; first < count; first += kLanes) {
         Value dots[4][kLanes];  // for each corner and pixel, the corner times the sample's gradient
         const Index pixels = std::min(kLanes, count - first);
@@ -160,18 +177,18 @@ class Worker {
           const Index sample = t * step + first + i;
           float* const column = columns.row(first + i);
           Value grad[span.count], value[span.count] = {};
-          SB_UNROLL for (int v = 0; v < span.count; ++v) grad[v] = span.get(column, v) * filter[v];
-          SB_UNROLL for (int corner = 0; corner < 4; ++corner) {
+          SB_UNROLLED_FOR (int v = 0; v < span.count; ++v) grad[v] = span.get(column, v) * filter[v];
+          SB_UNROLLED_FOR (int corner = 0; corner < 4; ++corner) {
             const float* const from = corners.address(sample, corner);
             const float weight = corners.weight(sample, corner);
             Value dot{};
-            SB_UNROLL for (int v = 0; v < span.count; ++v) {
+            SB_UNROLLED_FOR (int v = 0; v < span.count; ++v) {
               const Value pixel = span.get(from, v);
               dot += pixel * grad[v], value[v] += weight * pixel;
             }
             dots[corner][i] = dot;
           }
-          SB_UNROLL for (int v = 0; v < span.count; ++v)
+          SB_UNROLLED_FOR (int v = 0; v < span.count; ++v)
             if (Depthwise) filter_grad[v] += value[v] * span.get(column, v);
             else span.put(column, v, value[v]);
         }
@@ -179,7 +196,7 @@ class Worker {
       }
       if (Depthwise) {
         float* const sums = filter_grads_ + filter_at;
-        SB_UNROLL for (int v = 0; v < span.count; ++v) span.put(sums, v, span.get(sums, v) + filter_grad[v]);
+        SB_UNROLLED_FOR (int v = 0; v < span.count; ++v) span.put(sums, v, span.get(sums, v) + filter_grad[v]);
       }
     }
   }
@@ -193,15 +210,17 @@ class Worker {
         corner[i] = load(dots[i]);
       } else {
         Vec rows[kLanes];
-        SB_UNROLL for (int lane = 0; lane < kLanes; ++lane) rows[lane] = dots[i][lane];
+        SB_UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) rows[lane] = dots[i][lane];
         corner[i] = sum_each(rows);
       }
     }
     const Index sample = t * step_ + first, shift = 2 * t * step_ + first;
     const Vec down = load(samples_.fractions + shift), right = load(samples_.fractions + shift + step_);
-    const Vec factor = load(samples_.factors + sample), top_rise = corner[1] - corner[0], bottom_rise = corner[3] - corner[2];
+    const Vec factor = load(samples_.factors + sample), top_rise = corner[1] - corner[0],
+              bottom_rise = corner[3] - corner[2];
     const Vec top = corner[0] + right * top_rise, fall = corner[2] + right * bottom_rise - top;
-    const auto add = [&](Index at, Vec value) SB_LAMBDA { store(position_grads_ + at, load(position_grads_ + at) + value); };
+    const auto add = [&](Index at, Vec value)
+                         SB_LAMBDA { store(position_grads_ + at, load(position_grads_ + at) + value); };
     add(shift, factor * fall);
     add(shift + step_, factor * (top_rise + down * (bottom_rise - top_rise)));
     add(2 * samples_.size + sample, top + down * fall);
@@ -261,7 +280,8 @@ void deform_backward(const Tensor& input, const Tensor& offset, const Tensor& we
       const Range run = share(images * d.pixels / unit, threads, thread);
       for_blocks({0, d.input.c}, width, [&](Range channels) {
         worker.take_channels(channels);
-        for_images(d, {run.begin * unit, run.end * unit}, [&](Index image, Range pixels) { worker.run(image, pixels); });
+        for_images(d, {run.begin * unit, run.end * unit},
+                   [&](Index image, Range pixels) { worker.run(image, pixels); });
       });
     });
     weight_sums.add_up();

@@ -12,18 +12,19 @@ namespace {
 template <class Channels, class Take>
 SB_INLINE void interpolate(const Corners& corners, Index sample, Channels span, Take take) {
   typename Channels::Value values[span.count];
-  SB_UNROLL for (int corner = 0; corner < 4; ++corner) {
+  SB_UNROLLED_FOR (int corner = 0; corner < 4; ++corner) {
     const float* const from = corners.address(sample, corner);
     const float weight = corners.weight(sample, corner);
-    SB_UNROLL for (int v = 0; v < span.count; ++v)
+    SB_UNROLLED_FOR (int v = 0; v < span.count; ++v)
       values[v] = corner ? values[v] + weight * span.get(from, v) : weight * span.get(from, v);
   }
-  SB_UNROLL for (int v = 0; v < span.count; ++v) take(v, values[v]);
+  SB_UNROLLED_FOR (int v = 0; v < span.count; ++v) take(v, values[v]);
 }
 
 // Calls body(corners, part) for each offset group's part of the slab, once its samples are located and filled.
 template <class Body>
-SB_INLINE void sample_tile(const Deformation& d, Slab& slab, Samples& samples, Index image, Range channels, Range tile, Body body) {
+SB_INLINE void sample_tile(const Deformation& d, Slab& slab, Samples& samples, Index image, Range channels, Range tile,
+                           Body body) {
   for_groups(channels, d.offset_group_channels(), [&](Index group, Range part) {
     samples.locate(image, group, tile);
     slab.reach(samples.rows);
@@ -53,12 +54,14 @@ void forward_depthwise(const Deformation& d, const float* bias, const Flat& out)
             using Value = typename decltype(span)::Value;
             for (Index p = 0; p < tile.size(); ++p) {
               Value total[span.count];
-              SB_UNROLL for (int v = 0; v < span.count; ++v) total[v] = bias ? span.get(bias + part.begin, v) : Value{};
+              SB_UNROLLED_FOR (int v = 0; v < span.count; ++v)
+                total[v] = bias ? span.get(bias + part.begin, v) : Value{};
               for (Index t = 0; t < taps; ++t)
                 interpolate(corners, t * step + p, span, [&](int v, Value value) SB_LAMBDA {
                   total[v] += value * span.get(filter + t * kSlabChannels, v);
                 });
-              SB_UNROLL for (int v = 0; v < span.count; ++v) span.put(target.row(p) + part.begin - first, v, total[v]);
+              SB_UNROLLED_FOR (int v = 0; v < span.count; ++v)
+                span.put(target.row(p) + part.begin - first, v, total[v]);
             }
           });
         });
@@ -87,7 +90,8 @@ void forward_grouped(const Deformation& d, const float* bias, const Image<float>
       const auto weights_of = [&](Range part) { return packed + (part.begin - channels.begin) * packed_row; };
       for_groups(channels, d.weight.c, [&](Index group, Range part) {
         const Flat& w = d.weight;
-        pack({w.at(group * outputs, part.begin % w.c, 0), outputs, w.n_step, part.size(), w.c_step, taps, w.step}, weights_of(part));
+        pack({w.at(group * outputs, part.begin % w.c, 0), outputs, w.n_step, part.size(), w.c_step, taps, w.step},
+             weights_of(part));
       });
       for_images(d, run, [&](Index image, Range pixels) {
         slab.reset(&d.input, image, channels);
@@ -97,7 +101,8 @@ void forward_grouped(const Deformation& d, const float* bias, const Image<float>
               float* to = columns + part.begin - channels.begin;
               for (Index p = 0; p < tile.size(); ++p)
                 for (Index t = 0; t < taps; ++t, to += width)
-                  interpolate(corners, t * step + p, span, [&](int v, auto value) SB_LAMBDA { span.put(to, v, value); });
+                  interpolate(corners, t * step + p, span,
+                              [&](int v, auto value) SB_LAMBDA { span.put(to, v, value); });
             });
           });
           for_groups(channels, d.weight.c, [&](Index group, Range part) {

@@ -13,7 +13,8 @@ Deformation::Deformation(const Tensor& input_tensor, const Tensor& offset_tensor
       offset_groups(offset_tensor.shape().c / (2 * taps)),
       offset(offset_tensor.strided({output.n, 2 * offset_groups * taps, output.h, output.w})),
       mask(mask_tensor.strided({output.n, offset_groups * taps, output.h, output.w})) {
-  require(weight.c > 0 && input.c % weight.c == 0 && weight.n % (input.c / weight.c) == 0, "the weight groups do not divide");
+  require(weight.c > 0 && input.c % weight.c == 0 && weight.n % (input.c / weight.c) == 0,
+          "the weight groups do not divide");
   require(offset_groups > 0 && input.c % offset_groups == 0, "the offset groups do not divide");
   require(std::max(input.h, input.w) <= 1 << 24 && (input.h + 3) * (input.w + 1) <= INT32_MAX, "the map is too large");
 }
@@ -42,8 +43,14 @@ void Deformation::write(const Flat& to, Index image, Range channels, Range pixel
 }
 
 Samples::Samples(const Deformation& d)
-    : capacity(d.tile_pixels()), size(d.taps * capacity), cells(size), weights(4 * size), fractions(2 * size, 0.0f),
-      factors(size, 1.0f), d_(d), origins_(2 * capacity, 0.0f) {}
+    : capacity(d.tile_pixels()),
+      size(d.taps * capacity),
+      cells(size),
+      weights(4 * size),
+      fractions(2 * size, 0.0f),
+      factors(size, 1.0f),
+      d_(d),
+      origins_(2 * capacity, 0.0f) {}
 
 void Samples::locate(Index image, Index group, Range pixels) {
   const Index taps = d_.taps, step = capacity, plane = size;
@@ -66,20 +73,23 @@ void Samples::locate(Index image, Index group, Range pixels) {
   Vec highest = splat(height), lowest = splat(-2);
   for (Index p = 0; p < pixels.size(); p += kLanes) {
     const Vec first_y = load(origins_ + p), first_x = load(origins_ + step + p);
-    const Vec limit = lane_numbers() < int32_t(pixels.size() - p) ? splat(height) : splat(-2);  // spare lanes are outside
+    const Vec limit =
+        lane_numbers() < int32_t(pixels.size() - p) ? splat(height) : splat(-2);  // spare lanes are outside
     for (Index i = 0, at = p; i < vertical.kernel; ++i)
       for (Index j = 0; j < horizontal.kernel; ++j, at += step) {
         float* const shift = shifts + 2 * at - p;
         const auto y = sb::locate((first_y + float(i * vertical.dilation)) + load(shift), height, floor);
         const auto x = sb::locate((first_x + float(j * horizontal.dilation)) + load(shift + step), width, floor);
         const IntVec inside = (at_most(y.lower, x.lower) > -2.0f) & (y.lower < limit) & (x.lower < width);
-        const IntVec cell = __builtin_convertvector(y.lower + 1.0f, IntVec) * row_cells + __builtin_convertvector(x.lower + 1.0f, IntVec);
+        const IntVec cell = __builtin_convertvector(y.lower + 1.0f, IntVec) * row_cells +
+                            __builtin_convertvector(x.lower + 1.0f, IntVec);
         *reinterpret_cast<IntVec*>(found + at) = inside ? cell : nowhere;
         highest = inside ? at_most(highest, y.lower) : highest, lowest = inside ? at_least(lowest, y.lower) : lowest;
         const Vec factor = load(mask + at), below = y.fraction * factor, above = (1.0f - y.fraction) * factor;
         store(shift, y.fraction), store(shift + step, x.fraction);
         store(corner_weights + at, above * (1.0f - x.fraction)), store(corner_weights + plane + at, above * x.fraction);
-        store(corner_weights + 2 * plane + at, below * (1.0f - x.fraction)), store(corner_weights + 3 * plane + at, below * x.fraction);
+        store(corner_weights + 2 * plane + at, below * (1.0f - x.fraction)),
+            store(corner_weights + 3 * plane + at, below * x.fraction);
       }
   }
   float top = height, bottom = -2;

@@ -24,7 +24,8 @@ struct Deformation {
   Index taps, pixels, offset_groups;
   Flat offset, mask;
 
-  Deformation(const Tensor& input, const Tensor& offset, const Tensor& weight, const Tensor& mask, const Window& window);
+  Deformation(const Tensor& input, const Tensor& offset, const Tensor& weight, const Tensor& mask,
+              const Window& window);
   bool is_depthwise() const { return weight.c == 1 && weight.n == input.c; }
   Index group_outputs() const { return weight.n / (input.c / weight.c); }
   Index offset_group_channels() const { return input.c / offset_groups; }
@@ -37,8 +38,10 @@ struct Deformation {
   // The widest slabs, up to the limit, of which the batch has `wanted` or more.
   Index slab_channels(Index wanted) const;
   // Copies a run of channels and pixels of an output-sized tensor to or from a buffer with the given steps.
-  static void read(const Flat& from, Index image, Range channels, Range pixels, float* to, Index channel_step, Index pixel_step);
-  static void write(const Flat& to, Index image, Range channels, Range pixels, const float* from, Index channel_step, Index pixel_step);
+  static void read(const Flat& from, Index image, Range channels, Range pixels, float* to, Index channel_step,
+                   Index pixel_step);
+  static void write(const Flat& to, Index image, Range channels, Range pixels, const float* from, Index channel_step,
+                    Index pixel_step);
 };
 
 // A run of channels as Count values in registers: whole vectors, vectors of which the last is partly used, or scalars.
@@ -120,8 +123,12 @@ struct Corners {
   const float* weights;
 
   Corners(const Slab& slab, const Samples& samples, Index channel)
-      : data(slab.channel(channel)), pitch(slab.pitch()), row_pitch(slab.row_pitch()), size(samples.size),
-        cells(samples.cells), weights(samples.weights) {}
+      : data(slab.channel(channel)),
+        pitch(slab.pitch()),
+        row_pitch(slab.row_pitch()),
+        size(samples.size),
+        cells(samples.cells),
+        weights(samples.weights) {}
   SB_INLINE float* address(Index sample, int corner) const {
     return data + cells[sample] * pitch + (corner & 1) * pitch + (corner >> 1) * row_pitch;
   }
@@ -130,7 +137,8 @@ struct Corners {
 
 // A depthwise filter's taps×kSlabChannels weights for a slab.
 inline void load_filters(const Deformation& d, Range channels, float* to) {
-  reorder(d.weight.at(channels.begin, 0, 0), to, {channels.size(), d.weight.n_step, 1}, {d.taps, d.weight.step, kSlabChannels});
+  reorder(d.weight.at(channels.begin, 0, 0), to, {channels.size(), d.weight.n_step, 1},
+          {d.taps, d.weight.step, kSlabChannels});
 }
 
 // Calls body(image, pixels) for each image's part of a run of the batch's output pixels.

@@ -45,7 +45,8 @@ struct Blocks : Shape {
     parallel_ranges(n * planes * runs, 4 * pixels() * c / kLanes, [&](Range tasks) {
       for (Index task = tasks.begin; task < tasks.end; ++task) {
         const Index plane = task / runs, run = task % runs, first = plane * area + run * length;
-        body(plane / planes, plane % planes, run, channels_last ? first * c : first, std::min(length, area - run * length));
+        body(plane / planes, plane % planes, run, channels_last ? first * c : first,
+             std::min(length, area - run * length));
       }
     });
   }
@@ -61,7 +62,7 @@ SB_INLINE Vec sum_vectors(const float* a, const float* b, Index at, Index count,
   Vec sums[4] = {};
   Index i = 0;
   for (; i + 4 <= count; i += 4) {
-    SB_UNROLL for (int chain = 0; chain < 4; ++chain) sums[chain] += term(i + chain);
+    SB_UNROLLED_FOR (int chain = 0; chain < 4; ++chain) sums[chain] += term(i + chain);
   }
   for (; i < count; ++i) sums[0] += term(i);
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
@@ -96,9 +97,8 @@ void scale_channels(const Blocks& blocks, const float* from, const float* scales
           store(to + at + c, load(from + at + c, lanes) * load(scale + c, lanes) + load(offset + c, lanes), lanes);
         });
     } else {
-      for_vectors(count, [=, factor = scale[channel], term = offset[channel]](Index i, Index lanes) SB_LAMBDA {
-        store(to + at + i, load(from + at + i, lanes) * factor + term, lanes);
-      });
+      for_vectors(count, [=, factor = scale[channel], term = offset[channel]](Index i, Index lanes)
+                             SB_LAMBDA { store(to + at + i, load(from + at + i, lanes) * factor + term, lanes); });
     }
   });
 }
@@ -111,7 +111,8 @@ void eca_forward(const Tensor& input, const Tensor& weight, bool channels_last, 
   const float *const x = blocks.data(input), *const weights = weight.required().dense(weight.count());
   float *const means = pooled.required().dense(2 * count), *const gates = means + count;
   sum_channels<false>(blocks, x, nullptr, 1.0 / double(blocks.area), means);
-  for (Index at = 0; at < count; at += blocks.c) channel_gates(means + at, blocks.c, weights, weight.count(), gates + at);
+  for (Index at = 0; at < count; at += blocks.c)
+    channel_gates(means + at, blocks.c, weights, weight.count(), gates + at);
   scale_channels(blocks, x, gates, Scratch<>(count, 0.0f), blocks.data(output.required()));
 }
 SB_KERNEL(eca_forward);

@@ -7,8 +7,10 @@
 #include "geometry.h"
 
 // A window's six integers as a kernel's parameters, and the Window that they make with a kernel size.
-#define SB_WINDOW_PARAMETERS Index stride_y, Index stride_x, Index padding_y, Index padding_x, Index dilation_y, Index dilation_x
-#define SB_WINDOW(rows, columns) ::sb::Window({rows, stride_y, padding_y, dilation_y}, {columns, stride_x, padding_x, dilation_x})
+#define SB_WINDOW_PARAMETERS \
+  Index stride_y, Index stride_x, Index padding_y, Index padding_x, Index dilation_y, Index dilation_x
+#define SB_WINDOW(rows, columns) \
+  ::sb::Window({rows, stride_y, padding_y, dilation_y}, {columns, stride_x, padding_x, dilation_x})
 
 namespace sb {
 
@@ -42,7 +44,9 @@ struct Flat : Strided<float> {
     require(!count || (n - 1) * n_step + (c - 1) * c_step + (h * w - 1) * step + 1 == count, "expected a dense tensor");
     return count;
   }
-  float* at(Index first, Index second, Index position) const { return data + first * n_step + second * c_step + position * step; }
+  float* at(Index first, Index second, Index position) const {
+    return data + first * n_step + second * c_step + position * step;
+  }
 };
 
 }  // namespace sb

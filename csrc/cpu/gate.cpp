@@ -1,4 +1,5 @@
-// skip + value ⊙ σ(logits) on channels-last maps of any floating dtype, in one pass each way. Threads take runs of pixels.
+// skip + value ⊙ σ(logits) on channels-last maps of any floating dtype, in one pass each way. Threads take runs of
+// pixels.
 #include <array>
 
 #include "cpu/activation.h"
@@ -34,7 +35,8 @@ void map_elements(const std::array<Tensor, 3>& inputs, const std::array<Tensor, 
 }
 
 void gate_forward(const Tensor& skip, const Tensor& value, const Tensor& logits, const Tensor& result) {
-  map_elements<1>({skip, value, logits}, {result}, [](Vec s, Vec v, Vec l, auto put) SB_LAMBDA { put(0, s + v * sigmoid(l)); });
+  map_elements<1>({skip, value, logits}, {result},
+                  [](Vec s, Vec v, Vec l, auto put) SB_LAMBDA { put(0, s + v * sigmoid(l)); });
 }
 SB_KERNEL(gate_forward);
 

@@ -38,9 +38,11 @@ void head_attention_forward(const Tensor& input, const Tensor& result) {
       for_blocks({run.begin - task * points, run.end - task * points}, kQueries, [&](Range block) {
         matmul(block.size(), points, {queries + block.begin * in.pitch, in.pitch, 1, kKey}, keys, {scores, pitch});
         float totals[kQueries];
-        for (Index i = 0; i < block.size(); ++i) totals[i] = exponentiate(scores + i * pitch, points, 1 / std::sqrt(float(kKey)));
+        for (Index i = 0; i < block.size(); ++i)
+          totals[i] = exponentiate(scores + i * pitch, points, 1 / std::sqrt(float(kKey)));
         const Block to{out.pixel(first + block.begin) + head * kValue, out.pitch};
-        matmul(block.size(), kValue, {scores, pitch, 1, points}, Right::row_major(queries + 2 * kKey, in.pitch, kValue), {to.data, to.pitch});
+        matmul(block.size(), kValue, {scores, pitch, 1, points}, Right::row_major(queries + 2 * kKey, in.pitch, kValue),
+               {to.data, to.pitch});
         for (Index i = 0; i < block.size(); ++i)
           for (Index c = 0; c < kValue; c += kLanes) store(to.row(i) + c, load(to.row(i) + c) / totals[i]);
       });

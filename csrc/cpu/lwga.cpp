@@ -81,10 +81,11 @@ struct Mlp {
 
   explicit Mlp(Layers& layers) : expand(layers.tensor()), norm(layers.norm()), reduce(layers.tensor()) {}
   // With no skip it is the point gate.
-  void operator()(const Tensor& a, const Tensor& b, const Tensor& c, const Tensor& d, const Tensor& skip, const Norm& outer,
-                  const Tensor& result) const {
-    call("pixel_mlp_forward", a, b, c, d, expand, reduce, norm.weight, norm.bias, norm.mean.required(), norm.variance, norm.eps,
-         Spare(1, 2, expand.shape().n), !skip, skip, outer.weight, outer.bias, outer.mean, outer.variance, outer.eps, result);
+  void operator()(const Tensor& a, const Tensor& b, const Tensor& c, const Tensor& d, const Tensor& skip,
+                  const Norm& outer, const Tensor& result) const {
+    call("pixel_mlp_forward", a, b, c, d, expand, reduce, norm.weight, norm.bias, norm.mean.required(), norm.variance,
+         norm.eps, Spare(1, 2, expand.shape().n), !skip, skip, outer.weight, outer.bias, outer.mean, outer.variance,
+         outer.eps, result);
   }
 };
 

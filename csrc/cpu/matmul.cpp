@@ -24,14 +24,14 @@ __attribute__((noinline)) void multiply_tiles(Range rows, Index last_lanes, cons
     const Index count = rows.end - first;
     const float* row[Rows];
     Vec sums[Rows][Vectors];
-    SB_UNROLL for (int r = 0; r < Rows; ++r) {
+    SB_UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       const Index i = first + (count >= Rows ? r : std::min<Index>(r, count - 1));
       row[r] = left.data + (left.rows ? left.rows[i] : i * left.row_step);
       keep_in_register(row[r]);
     }
-    SB_UNROLL for (int v = 0; v < Vectors; ++v) {
+    SB_UNROLLED_FOR (int v = 0; v < Vectors; ++v) {
       const Vec start = out.bias && !out.accumulate ? load(out.bias + v * kLanes, lanes(v)) : Vec{};
-      SB_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = start;
+      SB_UNROLLED_FOR (int r = 0; r < Rows; ++r) sums[r][v] = start;
     }
     const float* right = panel.data;
     for (Index s = 0; s < left.segment_count && span; ++s) {
@@ -40,10 +40,10 @@ __attribute__((noinline)) void multiply_tiles(Range rows, Index last_lanes, cons
       if (panel.segments) right = panel.data + panel.segments[s] * right_step;
       const auto multiply = [&]() SB_LAMBDA {
         Vec weights[Vectors];
-        SB_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load(right + v * kLanes);
-        SB_UNROLL for (int r = 0; r < Rows; ++r) {
+        SB_UNROLLED_FOR (int v = 0; v < Vectors; ++v) weights[v] = load(right + v * kLanes);
+        SB_UNROLLED_FOR (int r = 0; r < Rows; ++r) {
           const Vec value = splat(row[r][k]);
-          SB_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += value * weights[v];
+          SB_UNROLLED_FOR (int v = 0; v < Vectors; ++v) sums[r][v] += value * weights[v];
         }
         right += right_step, k += step;
         keep_in_register(k);
@@ -56,11 +56,12 @@ __attribute__((noinline)) void multiply_tiles(Range rows, Index last_lanes, cons
         while (k != end);
       }
     }
-    const auto put = [&, data = out.data, listed = out.rows, row_step = out.row_step](bool accumulate, Index valid, auto lanes) SB_LAMBDA {
-      SB_UNROLL for (int r = 0; r < Rows; ++r)
+    const auto put = [&, data = out.data, listed = out.rows, row_step = out.row_step](bool accumulate, Index valid,
+                                                                                      auto lanes) SB_LAMBDA {
+      SB_UNROLLED_FOR (int r = 0; r < Rows; ++r)
         if (r < valid) {
           float* const to = data + (listed ? listed[first + r] : (first + r) * row_step);
-          SB_UNROLL for (int v = 0; v < Vectors; ++v)
+          SB_UNROLLED_FOR (int v = 0; v < Vectors; ++v)
             store(to + v * kLanes, accumulate ? sums[r][v] + load(to + v * kLanes, lanes(v)) : sums[r][v], lanes(v));
         }
     };
@@ -87,7 +88,8 @@ void finish(Index first, Index rows, Index columns, Result result) {
   });
 }
 
-void matmul(Index rows, Index columns, const Left& left, const Right& right, const Result& result, Prefetcher* upcoming) {
+void matmul(Index rows, Index columns, const Left& left, const Right& right, const Result& result,
+            Prefetcher* upcoming) {
   Right panel = right;
   for (Index column = 0; column < columns; column += right.width, panel = panel.from_panel(1)) {
     const Index width = std::min(right.width, columns - column);
@@ -124,7 +126,8 @@ Right pack(const Weights& w, float* to) {
       const Index outer_step = w.inner_count * packed.step;
       if (width % kLanes)
         for (Index outer = 0; outer < w.outer_count; ++outer)
-          for (Index i = 0; i < count; ++i) store(block + outer * outer_step + i * packed.step + padded(width) - kLanes, Vec{});
+          for (Index i = 0; i < count; ++i)
+            store(block + outer * outer_step + i * packed.step + padded(width) - kLanes, Vec{});
       reorder(w.data + panel * packed.width * w.column_step + inner * w.inner_step, block,
               {w.outer_count, w.outer_step, outer_step}, {count, w.inner_step, packed.step}, {width, w.column_step, 1});
     }

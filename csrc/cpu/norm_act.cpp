@@ -72,7 +72,7 @@ struct Column {
 
   SB_INLINE Column(const Sum& sum, const Block* blocks, Index c, Index lanes) : lanes(lanes), ahead(sum.block) {
     shift = load(sum.shift() + c);
-    SB_UNROLL for (int b = 0; b < Count; ++b) {
+    SB_UNROLLED_FOR (int b = 0; b < Count; ++b) {
       inputs[b] = blocks[b].data + c, pitches[b] = blocks[b].pitch;
       means[b] = load(sum.mean(b) + c), scales[b] = load(sum.scale(b) + c);
     }
@@ -81,7 +81,7 @@ struct Column {
   // The activation's input. Leaves each branch's distance from its mean in `centred`.
   SB_INLINE Vec total(Index row) {
     Vec result = shift;
-    SB_UNROLL for (int b = 0; b < Count; ++b) {
+    SB_UNROLLED_FOR (int b = 0; b < Count; ++b) {
       __builtin_prefetch(inputs[b] + (row + ahead) * pitches[b]);
       centred[b] = load(inputs[b] + row * pitches[b], lanes) - means[b];
       result += scales[b] * centred[b];
@@ -148,7 +148,12 @@ void batch_statistics(const Tensor& input, const Tensor& statistics, Index branc
 SB_KERNEL(batch_statistics);
 
 #define SB_BRANCH(n) const Tensor &input##n, const Tensor &weight##n, const Tensor &bias##n, double eps##n
-#define SB_BRANCHES {{{input0, weight0, bias0, eps0}, {input1, weight1, bias1, eps1}, {input2, weight2, bias2, eps2}}}
+#define SB_BRANCHES                                                                                    \
+  {                                                                                                    \
+    {                                                                                                  \
+      {input0, weight0, bias0, eps0}, {input1, weight1, bias1, eps1}, { input2, weight2, bias2, eps2 } \
+    }                                                                                                  \
+  }
 
 void norm_act_forward(SB_BRANCH(0), SB_BRANCH(1), SB_BRANCH(2), const Tensor& statistics, Activation activation,
                       const Tensor& skip_tensor, const Tensor& result) {
@@ -182,16 +187,18 @@ void norm_act_backward(SB_BRANCH(0), SB_BRANCH(1), SB_BRANCH(2), const Tensor& s
     const Index part_size = (sum.count + 1) * pitch;  // Σ inner·(input - mean) for each branch, then Σ inner
     const Scratch<double> sums(sum.parts * part_size, 0.0);
     sweep(sum, activation, grad, nullptr, 0,
-          [&](auto a, auto count, auto& column, Index part, Index c, Index rows, const Block g, const Block*) SB_LAMBDA {
-            Vec totals[count() + 1] = {};
-            for (Index row = 0; row < rows; ++row) {
-              __builtin_prefetch(g.row(row + column.ahead) + c);
-              const Vec inner = load(g.row(row) + c, column.lanes) * slope<a()>(column.total(row));
-              SB_UNROLL for (int b = 0; b < count.value; ++b) totals[b] += inner * column.centred[b];
-              totals[count()] += inner;
-            }
-            SB_UNROLL for (int b = 0; b <= count.value; ++b) add_wide(sums + part * part_size + b * pitch + c, totals[b]);
-          });
+          [&](auto a, auto count, auto& column, Index part, Index c, Index rows, const Block g, const Block*)
+              SB_LAMBDA {
+                Vec totals[count() + 1] = {};
+                for (Index row = 0; row < rows; ++row) {
+                  __builtin_prefetch(g.row(row + column.ahead) + c);
+                  const Vec inner = load(g.row(row) + c, column.lanes) * slope<a()>(column.total(row));
+                  SB_UNROLLED_FOR (int b = 0; b < count.value; ++b) totals[b] += inner * column.centred[b];
+                  totals[count()] += inner;
+                }
+                SB_UNROLLED_FOR (int b = 0; b <= count.value; ++b)
+                  add_wide(sums + part * part_size + b * pitch + c, totals[b]);
+              });
     for (Index part = 1; part < sum.parts; ++part)
       for (Index i = 0; i < part_size; ++i) sums[i] += sums[part * part_size + i];
     for (Index b = 0; b <= sum.count; ++b)
@@ -200,7 +207,8 @@ void norm_act_backward(SB_BRANCH(0), SB_BRANCH(1), SB_BRANCH(2), const Tensor& s
       const double share = batch >> b & 1 ? 1.0 / shape.pixels() : 0.0;
       for (Index i = 0; i < sum.width; i += shape.c)
         for (Index c = 0; c < shape.c; ++c) {
-          const double weight_grad = sums[b * pitch + c] * sum.inverse_spread(b)[c], bias_grad = sums[sum.count * pitch + c];
+          const double weight_grad = sums[b * pitch + c] * sum.inverse_spread(b)[c],
+                       bias_grad = sums[sum.count * pitch + c];
           parameters[2 * b * shape.c + c] = weight_grad, parameters[(2 * b + 1) * shape.c + c] = bias_grad;
           if (!share) continue;
           along[b * pitch + i + c] = sum.scale(b)[c] * sum.inverse_spread(b)[c] * weight_grad * share;
@@ -213,12 +221,12 @@ void norm_act_backward(SB_BRANCH(0), SB_BRANCH(1), SB_BRANCH(2), const Tensor& s
         [&](auto a, auto count, auto& column, Index, Index c, Index rows, const Block g, const Block* to) SB_LAMBDA {
           Vec slopes[count()], levels[count()];
           Block targets[count()];
-          SB_UNROLL for (int b = 0; b < count.value; ++b)
+          SB_UNROLLED_FOR (int b = 0; b < count.value; ++b)
             slopes[b] = load(along + b * pitch + c), levels[b] = load(across + b * pitch + c), targets[b] = to[b];
           for (Index row = 0; row < rows; ++row) {
             __builtin_prefetch(g.row(row + column.ahead) + c);
             const Vec inner = load(g.row(row) + c, column.lanes) * slope<a()>(column.total(row));
-            SB_UNROLL for (int b = 0; b < count.value; ++b)
+            SB_UNROLLED_FOR (int b = 0; b < count.value; ++b)
               if (targets[b].data)
                 store(targets[b].row(row) + c, column.scales[b] * inner - (slopes[b] * column.centred[b] + levels[b]),
                       column.lanes);

@@ -23,9 +23,8 @@ class PartialSums {
       for (Index part = 1; part < parts_; ++part) {
         float* const to = total_ + run.begin;
         const float* const from = of(part) + run.begin;
-        for_vectors(run.size(), [&](Index i, Index lanes) SB_LAMBDA {
-          store(to + i, load(to + i, lanes) + load(from + i, lanes), lanes);
-        });
+        for_vectors(run.size(), [&](Index i, Index lanes)
+                                    SB_LAMBDA { store(to + i, load(to + i, lanes) + load(from + i, lanes), lanes); });
       }
     });
   }

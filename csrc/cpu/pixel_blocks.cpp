@@ -9,7 +9,9 @@ using ShortVec = uint16_t __attribute__((vector_size(kLanes * 2)));
 SB_INLINE Vec from_half(Bits half) {
   const Bits magnitude = (half & 0x7fff) << 13, exponent = magnitude & 0x0f800000;
   const Bits subnormal = Bits(Vec(magnitude + (113u << 23)) - 0x1p-14f);
-  const Bits value = exponent == 0 ? subnormal : exponent == 0x0f800000 ? magnitude | 0x7f800000 : magnitude + (112u << 23);
+  const Bits value = exponent == 0            ? subnormal
+                     : exponent == 0x0f800000 ? magnitude | 0x7f800000
+                                              : magnitude + (112u << 23);
   return Vec(value | (half & 0x8000) << 16);
 }
 

@@ -49,7 +49,8 @@ inline Index block_pixels(Index channels) { return std::max<Index>(8, 1024 / cha
 
 template <class Body>
 SB_INLINE void for_blocks(Range pixels, Index size, Body body) {
-  for (Index first = pixels.begin; first < pixels.end; first += size) body(Range{first, std::min(pixels.end, first + size)});
+  for (Index first = pixels.begin; first < pixels.end; first += size)
+    body(Range{first, std::min(pixels.end, first + size)});
 }
 
 // Calls body(group, part) for each group of `size` indices that meets `run`.

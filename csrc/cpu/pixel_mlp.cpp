@@ -34,7 +34,8 @@ struct Tile : Block {
   Tile(Index rows, Index columns) : Block{nullptr, round_up(columns, 16) | 16}, memory(rows * pitch) { data = memory; }
 };
 
-void multiply(Index rows, Index columns, Block left, Index depth, const Packed& right, Block to, bool accumulate = false) {
+void multiply(Index rows, Index columns, Block left, Index depth, const Packed& right, Block to,
+              bool accumulate = false) {
   matmul(rows, columns, {left.data, left.pitch, 1, depth}, right.right, {to.data, to.pitch, accumulate});
 }
 
@@ -64,7 +65,10 @@ struct Norm {
   Scratch<> mean, inverse_spread, scale, shift;
 
   Norm(Index channels, const Tensor& weight, const Tensor& bias, const float* means, const float* variances, float eps)
-      : mean(padded(channels), 0.0f), inverse_spread(channels), scale(padded(channels), 0.0f), shift(padded(channels), 0.0f) {
+      : mean(padded(channels), 0.0f),
+        inverse_spread(channels),
+        scale(padded(channels), 0.0f),
+        shift(padded(channels), 0.0f) {
     const float* const weights = weight.required().dense(channels);
     std::copy_n(means, channels, mean.data());
     std::copy_n(bias.required().dense(channels), channels, shift.data());
@@ -122,14 +126,16 @@ struct HiddenMap {
 
   HiddenMap(const Mlp& mlp, bool kept, Index run)
       : kept(kept), hidden(mlp.hidden), run(run), memory((kept ? mlp.shape.pixels() : mlp.threads * run) * hidden) {}
-  Block at(Index thread, Range pixels) const { return {memory + (kept ? pixels.begin : thread * run) * hidden, hidden}; }
+  Block at(Index thread, Range pixels) const {
+    return {memory + (kept ? pixels.begin : thread * run) * hidden, hidden};
+  }
 };
 
 // Fills in the 2×hidden statistics, from `mean` and `variance` or else from the batch.
 void pixel_mlp_forward(SB_MLP_PARAMETERS, const Tensor& weight, const Tensor& bias, const Tensor& mean,
                        const Tensor& variance, float eps, const Tensor& statistics, bool gated, const Tensor& skip_map,
-                       const Tensor& out_weight, const Tensor& out_bias, const Tensor& out_mean, const Tensor& out_variance,
-                       float out_eps, const Tensor& result) {
+                       const Tensor& out_weight, const Tensor& out_bias, const Tensor& out_mean,
+                       const Tensor& out_variance, float out_eps, const Tensor& result) {
   const Mlp mlp = SB_MLP;
   const Index channels = mlp.shape.c, hidden = mlp.hidden;
   const Image<float> out = result.required().image(mlp.shape), skip = skip_map.image(mlp.shape);

@@ -67,26 +67,27 @@ SB_INLINE void combine_tiles(const Matrix& matrix, const float* base, const Inde
     for (Index first = 0; first < outputs; first += kOutputs) {
       const float* weights = matrix.block(first);
       Tile sums[kOutputs];
-      SB_UNROLL for (int o = 0; o < kOutputs; ++o) {
-        SB_UNROLL for (int v = 0; v < kVectors; ++v) sums[o][v] = splat(weights[o]);
+      SB_UNROLLED_FOR (int o = 0; o < kOutputs; ++o) {
+        SB_UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[o][v] = splat(weights[o]);
       }
       Index k = 0;
       do {
         weights += kOutputs;
         if (ahead) prefetch(base + i + ahead[first / kOutputs * depth + k]);
         Tile values;
-        SB_UNROLL for (int v = 0; v < kVectors; ++v) values[v] = load(base + i + rows[k] + v * kLanes);
-        SB_UNROLL for (int o = 0; o < kOutputs; ++o) {
-          SB_UNROLL for (int v = 0; v < kVectors; ++v) sums[o][v] += values[v] * weights[o];
+        SB_UNROLLED_FOR (int v = 0; v < kVectors; ++v) values[v] = load(base + i + rows[k] + v * kLanes);
+        SB_UNROLLED_FOR (int o = 0; o < kOutputs; ++o) {
+          SB_UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[o][v] += values[v] * weights[o];
         }
       } while (++k < depth);
-      SB_UNROLL for (int o = 0; o < kOutputs; ++o)
+      SB_UNROLLED_FOR (int o = 0; o < kOutputs; ++o)
         if (first + o < outputs) finish(first + o, i, sums[o]);
     }
 }
 
 // The same into consecutive rows, through SiLU if `activate`.
-void combine(const Matrix& matrix, const float* base, const Index* rows, Index length, float* out, bool activate = false);
+void combine(const Matrix& matrix, const float* base, const Index* rows, Index length, float* out,
+             bool activate = false);
 
 // sums[i][j] += the dot product of row i of `left`, whose rows are consecutive, and the row at base + rows[j].
 void correlate(const float* left, Index left_count, const float* base, const Index* rows, Index count, Index length,

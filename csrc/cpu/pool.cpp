@@ -19,7 +19,7 @@ struct Corners {
   SB_INLINE IntVec winner(const Image<float> x, Index c, Index lanes) const {
     Vec best = load(x.pixel(pixel[0]) + c, lanes);
     IntVec corner{};
-    SB_UNROLL for (int k = 1; k < 4; ++k) {
+    SB_UNROLLED_FOR (int k = 1; k < 4; ++k) {
       const Vec value = load(x.pixel(pixel[k]) + c, lanes);
       const IntVec wins = ~(value <= best) & (best == best);
       best = wins ? value : best, corner = wins ? k : corner;
@@ -48,7 +48,7 @@ void read_at_maxima(const Tensor& input, const Tensor& source, const Tensor& res
   for_windows(x, [=](Index window, const Corners& corners, Index c, Index lanes) SB_LAMBDA {
     const IntVec winner = corners.winner(x, c, lanes);
     Vec value{};
-    SB_UNROLL for (int k = 0; k < 4; ++k) value = winner == k ? load(from.pixel(corners.pixel[k]) + c, lanes) : value;
+    SB_UNROLLED_FOR (int k = 0; k < 4; ++k) value = winner == k ? load(from.pixel(corners.pixel[k]) + c, lanes) : value;
     store(out.pixel(window) + c, value, lanes);
   });
 }
@@ -60,7 +60,7 @@ void add_at_maxima(const Tensor& input, const Tensor& values, bool onto_input, c
   for_windows(x, [=](Index window, const Corners& corners, Index c, Index lanes) SB_LAMBDA {
     const IntVec winner = corners.winner(x, c, lanes);
     const Vec value = load(from.pixel(window) + c, lanes);
-    SB_UNROLL for (int k = 3; k >= 0; --k) {  // a repeated corner never wins, so it must be written first
+    SB_UNROLLED_FOR (int k = 3; k >= 0; --k) {  // a repeated corner never wins, so it must be written first
       const Vec base = onto_input ? load(x.pixel(corners.pixel[k]) + c, lanes) : Vec{};
       store(out.pixel(corners.pixel[k]) + c, winner == k ? base + value : base, lanes);
     }

@@ -13,7 +13,7 @@ SB_INLINE Vec larger(Vec a, Vec b) { return a != a ? a : at_least(b, a); }  // a
 SB_INLINE void pool_line(const Vec* from, Vec* to, Index size, Index step) {
   for (Index i = 0; i < size; ++i) {
     Vec highest = from[i * step];
-    SB_UNROLL for (Index d = 1; d <= kRadius; ++d)
+    SB_UNROLLED_FOR (Index d = 1; d <= kRadius; ++d)
       highest = larger(highest, larger(from[std::max<Index>(0, i - d) * step], from[std::min(size - 1, i + d) * step]));
     to[i * step] = highest;
   }

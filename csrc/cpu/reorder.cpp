@@ -13,10 +13,10 @@ void transpose_plane(const float* from, float* to, Axis read, Axis write) {
       for_vectors(std::min(kBand, write.size - band), [&](Index offset, Index writes) SB_LAMBDA {
         const Index w = band + offset;
         Vec rows[kLanes];
-        SB_UNROLL for (Index i = 0; i < kLanes; ++i)
+        SB_UNROLLED_FOR (Index i = 0; i < kLanes; ++i)
           rows[i] = i < writes ? load(from + (w + i) * write.from_step + r, reads) : Vec{};
         transpose(rows);
-        SB_UNROLL for (Index i = 0; i < kLanes; ++i)
+        SB_UNROLLED_FOR (Index i = 0; i < kLanes; ++i)
           if (i < reads) store(to + (r + i) * read.to_step + w, rows[i], writes);
       });
     });

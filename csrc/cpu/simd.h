@@ -12,7 +12,7 @@
 
 #define SB_INLINE inline __attribute__((always_inline))
 #define SB_LAMBDA __attribute__((always_inline))
-#define SB_UNROLL _Pragma("GCC unroll 32")
+#define SB_UNROLLED_FOR _Pragma("GCC unroll 32") for
 
 namespace sb {
 
@@ -37,7 +37,9 @@ SB_INLINE Vec load(const float* from) { return *reinterpret_cast<const Unaligned
 SB_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
 
 template <size_t... I>
-SB_INLINE IntVec lane_numbers(std::index_sequence<I...>) { return IntVec{int32_t(I)...}; }
+SB_INLINE IntVec lane_numbers(std::index_sequence<I...>) {
+  return IntVec{int32_t(I)...};
+}
 SB_INLINE IntVec lane_numbers() { return lane_numbers(std::make_index_sequence<kLanes>()); }
 
 __attribute__((noinline, pure)) inline Vec load_lanes(const float* from, Index count) {
@@ -73,7 +75,7 @@ SB_INLINE void store(float* to, Vec value, Index count) {
   float lanes[kLanes];
   store(lanes, value);
   Index done = 0;
-  SB_UNROLL for (Index piece = kLanes / 2; piece; piece /= 2)
+  SB_UNROLLED_FOR (Index piece = kLanes / 2; piece; piece /= 2)
     if (count & piece) std::memcpy(to + done, lanes + done, piece * sizeof(float)), done += piece;
 #endif
 }
@@ -113,12 +115,23 @@ SB_INLINE Vec shuffle(Vec a, Vec b, std::index_sequence<I...>) {
 #endif
 }
 template <int (*Pick)(int)>
-SB_INLINE Vec shuffle(Vec a, Vec b) { return shuffle<Pick>(a, b, std::make_index_sequence<kLanes>()); }
+SB_INLINE Vec shuffle(Vec a, Vec b) {
+  return shuffle<Pick>(a, b, std::make_index_sequence<kLanes>());
+}
 
-template <int Distance> constexpr int pick_partner(int i) { return i ^ Distance; }
+template <int Distance>
+constexpr int pick_partner(int i) {
+  return i ^ Distance;
+}
 // With the lanes in runs of Run: the even runs of a and b in turns, and their odd runs in turns.
-template <int Run> constexpr int pick_even_runs(int i) { return i & Run ? kLanes + i - Run : i; }
-template <int Run> constexpr int pick_odd_runs(int i) { return i & Run ? kLanes + i : i + Run; }
+template <int Run>
+constexpr int pick_even_runs(int i) {
+  return i & Run ? kLanes + i - Run : i;
+}
+template <int Run>
+constexpr int pick_odd_runs(int i) {
+  return i & Run ? kLanes + i : i + Run;
+}
 
 template <int Distance = kLanes / 2>
 SB_INLINE float sum_lanes(Vec value) {
@@ -128,7 +141,7 @@ SB_INLINE float sum_lanes(Vec value) {
 
 template <int Run = kLanes / 2>
 SB_INLINE void transpose(Vec (&rows)[kLanes]) {
-  SB_UNROLL for (int i = 0; i < kLanes; ++i)
+  SB_UNROLLED_FOR (int i = 0; i < kLanes; ++i)
     if (!(i & Run)) {
       const Vec a = rows[i], b = rows[i + Run];
       rows[i] = shuffle<pick_even_runs<Run>>(a, b);
@@ -140,15 +153,18 @@ SB_INLINE void transpose(Vec (&rows)[kLanes]) {
 // Lane i of the result is the sum of the lanes of rows[i]. Overwrites the rows.
 template <int Run = kLanes / 2>
 SB_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
-  SB_UNROLL for (int i = 0; i < Run; ++i)
-    rows[i] = shuffle<pick_even_runs<Run>>(rows[i], rows[i + Run]) + shuffle<pick_odd_runs<Run>>(rows[i], rows[i + Run]);
+  SB_UNROLLED_FOR (int i = 0; i < Run; ++i)
+    rows[i] =
+        shuffle<pick_even_runs<Run>>(rows[i], rows[i + Run]) + shuffle<pick_odd_runs<Run>>(rows[i], rows[i + Run]);
   if constexpr (Run > 1) return sum_each<Run / 2>(rows);
   else return rows[0];
 }
 
 // Hides an index from the optimiser, which would otherwise give each array it indexes a counter of its own.
 template <class T>
-SB_INLINE void keep_in_register(T& value) { asm("" : "+r"(value)); }
+SB_INLINE void keep_in_register(T& value) {
+  asm("" : "+r"(value));
+}
 
 // Calls body(std::integral_constant<int, value>) for a run-time value from 1 to Max.
 template <int Max, class Body>

@@ -23,7 +23,8 @@ void Moments::add(const float* pixels, Index count, Index pitch) {
     const Index width = channels * together, step = pitch * together, block = std::max<Index>(8, 2048 / width);
     for_vectors(width, [&](Index c, Index lanes) SB_LAMBDA {
       Vec total{};
-      for (Index i = 0; i < kSamples; ++i) total += load(pixels + (2 * i + 1) * rows / (2 * kSamples) * step + c, lanes);
+      for (Index i = 0; i < kSamples; ++i)
+        total += load(pixels + (2 * i + 1) * rows / (2 * kSamples) * step + c, lanes);
       store(guess + c, total / float(kSamples)), store(sums + c, Vec{}), store(squares + c, Vec{});
     });
     for (Index first = 0; first < rows; first += block)

@@ -1,8 +1,8 @@
 // What the Sobel stem's passes share; steelblocks/ops/stem_passes.py says what each pass is for.
 //
-// The image is cut into 2×2 cells, one for each pixel of the result. A pixel's place in its cell is its phase. The cells
-// are numbered row after row, with one empty cell after each row, so that every tap of every filter, the stride-2 one
-// included, is a fixed distance away in the numbering of one phase. Work goes by chunks of consecutive cells, whose
+// The image is cut into 2×2 cells, one for each pixel of the result. A pixel's place in its cell is its phase. The
+// cells are numbered row after row, with one empty cell after each row, so that every tap of every filter, the stride-2
+// one included, is a fixed distance away in the numbering of one phase. Work goes by chunks of consecutive cells, whose
 // intermediate rows stay in the first-level cache.
 #pragma once
 
@@ -18,8 +18,11 @@ struct Grid {
   Index rows, columns, pitch, cells, chunks;
 
   explicit Grid(Shape image)
-      : rows(ceil_div<Index>(image.h, 2)), columns(ceil_div<Index>(image.w, 2)), pitch(columns + 1),
-        cells(rows * pitch), chunks(ceil_div(cells, kChunk)) {}
+      : rows(ceil_div<Index>(image.h, 2)),
+        columns(ceil_div<Index>(image.w, 2)),
+        pitch(columns + 1),
+        cells(rows * pitch),
+        chunks(ceil_div(cells, kChunk)) {}
 
   // A chunk's cells, in whole tiles.
   Index length(Index chunk) const { return std::min(kChunk, round_up(cells - chunk * kChunk, kTile)); }
@@ -109,9 +112,8 @@ template <class Body>
 void for_parts(const Stem& stem, const Tensor& sums, Body body) {
   const Index bands = sums.sizes[0] / stem.image.n;
   require(bands > 0 && sums.sizes[0] % stem.image.n == 0, "expected the same number of parts for each image");
-  parallel_parts(sums.sizes[0], [&](Index part) {
-    body(part, part / bands, share(stem.grid.chunks, bands, part % bands));
-  });
+  parallel_parts(sums.sizes[0],
+                 [&](Index part) { body(part, part / bands, share(stem.grid.chunks, bands, part % bands)); });
 }
 
 }  // namespace sb::stem

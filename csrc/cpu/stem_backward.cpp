@@ -17,8 +17,10 @@ struct Reduction {
   const Matrix transposed[kPhases];
 
   Reduction(const Stem& stem, const Tensor& reduce, const Tensor& gradient)
-      : stem(stem), grad(gradient.required().strided(stem.result_shape())),
-        weights(reduce.required().dense(9 * stem.channels * stem.channels)), rows(9 * stem.channels),
+      : stem(stem),
+        grad(gradient.required().strided(stem.result_shape())),
+        weights(reduce.required().dense(9 * stem.channels * stem.channels)),
+        rows(9 * stem.channels),
         transposed{of_phase(0), of_phase(1), of_phase(2), of_phase(3)} {
     for (Index k = 0; k < 9 * stem.channels; ++k) {
       const int tap = kTaps[k / stem.channels];
@@ -36,11 +38,12 @@ struct Reduction {
   Index window_size() const { return 2 * stem.channels * kRow; }
   void read(const Chunk& chunk, float* window) const {
     zero_floats(window, window_size());
-    stem.grid.for_runs(chunk.begin, chunk.begin + chunk.length + 1, [&](Index cell, Index row, Index column, Index count) {
-      for (Index y = 0; y < 2 && row + y < grad.h; ++y)
-        reorder(grad.at(chunk.image, 0, row + y, column), window + y * stem.channels * kRow + cell - chunk.begin,
-                {stem.channels, grad.c_step, kRow}, {count, grad.w_step, 1});
-    });
+    stem.grid.for_runs(
+        chunk.begin, chunk.begin + chunk.length + 1, [&](Index cell, Index row, Index column, Index count) {
+          for (Index y = 0; y < 2 && row + y < grad.h; ++y)
+            reorder(grad.at(chunk.image, 0, row + y, column), window + y * stem.channels * kRow + cell - chunk.begin,
+                    {stem.channels, grad.c_step, kRow}, {count, grad.w_step, 1});
+        });
   }
 
   void carry_back(const float* window, int phase, Index length, float* out) const {
@@ -77,11 +80,12 @@ void stem_reduction_sums(const Tensor& image, const Tensor& texture, const Tenso
           for (Index i = 0; i < length; i += kLanes) {
             const Vec u = load(row + i);
             Vec value;
-            const Vec s = keep(slope<Activation::kSilu>(u * weight + bias, value), mask + i), ds = load(row_grad + i) * s;
+            const Vec s = keep(slope<Activation::kSilu>(u * weight + bias, value), mask + i),
+                      ds = load(row_grad + i) * s;
             store(row + i, keep(value, mask + i));
             lanes[0] += ds * u, lanes[1] += ds, lanes[2] += s * u, lanes[3] += s;
           }
-          SB_UNROLL for (int term = 0; term < 4; ++term) sum[(9 * c + term) * c + k] += sum_lanes(lanes[term]);
+          SB_UNROLLED_FOR (int term = 0; term < 4; ++term) sum[(9 * c + term) * c + k] += sum_lanes(lanes[term]);
         }
         for (int t = kFirstTap[phase]; t < kFirstTap[phase + 1]; ++t)
           correlate(window + reduction.rows[t * c], c, fused, stem.consecutive, c, length, sum + kTaps[t] * c * c);
@@ -100,7 +104,9 @@ struct Descent {
   const float *const gates, *const corrections;
 
   Descent(const Stem& stem, const Tensor& reduce, const Tensor& grad, const Tensor& gates, const Tensor& corrections)
-      : stem(stem), reduction(stem, reduce, grad), branches(stem, Stage::kNormalised),
+      : stem(stem),
+        reduction(stem, reduce, grad),
+        branches(stem, Stage::kNormalised),
         fusion(stem.folded(stem.mix, stem.channels, stem.hidden, stem.hidden, Stage::kNormalised)),
         unmix(stem.hidden, stem.channels, [&](Index k, Index o) { return stem.mix[o * stem.hidden + k]; }),
         gates(gates.required().dense(2 * stem.image.n * stem.channels)),
@@ -121,14 +127,16 @@ struct Rows {
   const Scratch<> window{descent.reduction.window_size()}, normalised{stem.hidden * kRow}, hidden{stem.hidden * kRow},
       fused{stem.channels * kRow}, fused_grad{stem.channels * kRow}, hidden_grad{stem.hidden * kRow};
 
-  // Leaves in `fused_grad` the gradient of the fusion's convolution, and in `hidden_grad` that of the branches' BatchNorms.
+  // Leaves in `fused_grad` the gradient of the fusion's convolution, and in `hidden_grad` that of the branches'
+  // BatchNorms.
   void run(const Chunk& chunk, int phase) const {
     const Index length = chunk.length;
     const int32_t* const mask = chunk.mask(phase);
     descent.branches.run(chunk, phase, normalised);
     for (Index k = 0; k < stem.hidden; ++k) {
       const float weight = stem.weight(k), bias = stem.bias(k);
-      float *const row = normalised + k * kRow, *const values = hidden + k * kRow, *const slopes = hidden_grad + k * kRow;
+      float *const row = normalised + k * kRow, *const values = hidden + k * kRow,
+                   *const slopes = hidden_grad + k * kRow;
       for (Index i = 0; i < length; i += kLanes) {
         const Vec x = keep(load(row + i), mask + i);
         Vec value;
@@ -153,11 +161,11 @@ struct Rows {
     }
     combine_tiles(descent.unmix, fused_grad, stem.consecutive, length,
                   [out = hidden_grad.data()](Index k, Index i, const Tile& tile) SB_LAMBDA {
-      SB_UNROLL for (int v = 0; v < kVectors; ++v) {
-        float* const to = out + k * kRow + i + v * kLanes;
-        store(to, load(to) * tile[v]);
-      }
-    });
+                    SB_UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
+                      float* const to = out + k * kRow + i + v * kLanes;
+                      store(to, load(to) * tile[v]);
+                    }
+                  });
   }
 };
 
@@ -174,7 +182,8 @@ void stem_branch_sums(const Tensor& image, const Tensor& texture, const Tensor& 
   for_parts(stem, mix_sums, [&](Index part, Index n, Range chunks) {
     Chunk chunk(stem);
     const Rows rows{descent};
-    const PartSums mix_sum(mix_totals + part * mix_size, mix_size), patch_sum(patch_totals + part * patch_size, patch_size);
+    const PartSums mix_sum(mix_totals + part * mix_size, mix_size),
+        patch_sum(patch_totals + part * patch_size, patch_size);
     for (Index number = chunks.begin; number < chunks.end; ++number) {
       chunk.read(n, number);
       descent.reduction.read(chunk, rows.window);
@@ -212,15 +221,15 @@ void add_window(const Chunk& chunk, const float* window, const Strided<float>& t
   const Stem& stem = chunk.stem;
   stem.grid.for_runs(chunk.begin - 1, chunk.begin + chunk.length + 1,
                      [&](Index cell, Index row, Index column, Index count) {
-    for (Index y = row == 0; y < 4 && 2 * row - 1 + y < to.h; ++y)
-      for (Index c = 0; c < to.c; ++c)
-        for (Index odd = 0; odd < 2; ++odd) {
-          const float* const from = window + window_row(stem, y, odd, c) + cell - chunk.begin;
-          float* const pixel = to.at(chunk.image, c, 2 * row - 1 + y, 2 * column + odd);
-          const Index present = std::min(count, (to.w + 1 - odd) / 2 - column), step = 2 * to.w_step;
-          for (Index i = 0; i < present; ++i) pixel[i * step] += from[i];
-        }
-  });
+                       for (Index y = row == 0; y < 4 && 2 * row - 1 + y < to.h; ++y)
+                         for (Index c = 0; c < to.c; ++c)
+                           for (Index odd = 0; odd < 2; ++odd) {
+                             const float* const from = window + window_row(stem, y, odd, c) + cell - chunk.begin;
+                             float* const pixel = to.at(chunk.image, c, 2 * row - 1 + y, 2 * column + odd);
+                             const Index present = std::min(count, (to.w + 1 - odd) / 2 - column), step = 2 * to.w_step;
+                             for (Index i = 0; i < present; ++i) pixel[i * step] += from[i];
+                           }
+                     });
 }
 
 // Adds the image's gradient to `output`; `filters` is hidden×taps, Sobel's included. A chunk reaches into the rows next
@@ -253,13 +262,14 @@ void stem_image_gradient(const Tensor& image, const Tensor& texture, const Tenso
               const auto through_norm = descent.through_norm(k);
               float* const row = rows.hidden_grad + k * kRow;
               for (Index i = 0; i < length; i += kLanes)
-                store(row + i, keep(through_norm(load(row + i), load(rows.normalised + k * kRow + i)),
-                                    chunk.mask(phase) + i));
+                store(row + i,
+                      keep(through_norm(load(row + i), load(rows.normalised + k * kRow + i)), chunk.mask(phase) + i));
             }
             combine(unfilter, rows.hidden_grad, stem.consecutive, length, patch_grad);
             for (Index tap = 0; tap < stem.taps; ++tap) {
               float* const to = window + stem.patch(phase)[tap];
-              for (Index i = 0; i < length; i += kLanes) store(to + i, load(to + i) + load(patch_grad + tap * kRow + i));
+              for (Index i = 0; i < length; i += kLanes)
+                store(to + i, load(to + i) + load(patch_grad + tap * kRow + i));
             }
           }
           add_window(chunk, window, image_grad);

@@ -1,6 +1,6 @@
 // The Sobel stem's batch statistics and its result.
-#include "cpu/pages.h"
 #include "cpu/eca.h"
+#include "cpu/pages.h"
 #include "cpu/reorder.h"
 #include "cpu/stem.h"
 
@@ -75,15 +75,15 @@ void write_features(const Chunk& chunk, const Branches& branches, const Matrix& 
     combine_tiles(fusion, hidden, stem.consecutive, chunk.length,
                   [out, step = planes.step, mask = chunk.mask(phase), totals = lane_sums.data()](
                       Index o, Index i, const Tile& tile) SB_LAMBDA {
-      Vec total = load(totals + o * kLanes);
-      SB_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Vec value = keep(activate<Activation::kSilu>(tile[v]), mask + i + v * kLanes);
-        store(out + o * step + i + v * kLanes, value);
-        prefetch(out + o * step + i + v * kLanes + kChunk);
-        total += value;
-      }
-      store(totals + o * kLanes, total);
-    });
+                    Vec total = load(totals + o * kLanes);
+                    SB_UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
+                      const Vec value = keep(activate<Activation::kSilu>(tile[v]), mask + i + v * kLanes);
+                      store(out + o * step + i + v * kLanes, value);
+                      prefetch(out + o * step + i + v * kLanes + kChunk);
+                      total += value;
+                    }
+                    store(totals + o * kLanes, total);
+                  });
   }
   for (Index o = 0; o < stem.channels; ++o) sums[o] = sum_lanes(load(lane_sums + o * kLanes));
 }
@@ -111,9 +111,10 @@ void write_result(const Stem& stem, const Matrix& reduction, const Planes& plane
     const float* const to = result.at(n, 0, begin / stem.grid.pitch, begin % stem.grid.pitch);
     const auto finish = [=, out = rows.data(), channel_step = result.c_step == 1 ? kTile : result.c_step,
                          pixel_step = result.w_step](Index o, Index i, const Tile& tile) SB_LAMBDA {
-      SB_UNROLL for (int v = 0; v < kVectors; ++v)
+      SB_UNROLLED_FOR (int v = 0; v < kVectors; ++v)
         store(out + o * kRow + i + v * kLanes, activates ? activate<Activation::kSilu>(tile[v]) : tile[v]);
-      SB_UNROLL for (Index line = 0; line < kTile; line += kLine) prefetch(to + o * channel_step + i * pixel_step + line);
+      SB_UNROLLED_FOR (Index line = 0; line < kTile; line += kLine)
+        prefetch(to + o * channel_step + i * pixel_step + line);
     };
     combine_tiles(reduction, from, taps, length, finish, ahead);
     stem.grid.for_runs(begin, begin + length, [&](Index cell, Index row, Index column, Index count) {
@@ -135,8 +136,8 @@ void stem_forward(const Tensor& image, const Tensor& texture, const Tensor& mix,
   const Branches branches(stem, Stage::kActivated);
   const Matrix fusion = stem.folded(stem.mix, channels, stem.hidden, stem.hidden, Stage::kActivated);
   const Index last_norm = stem.hidden + channels;
-  const Matrix reduction = stem.folded(reduce.required().dense(9 * channels * channels), channels, 9 * channels, last_norm,
-                                       stem.norm_count > last_norm ? Stage::kActivated : Stage::kRaw);
+  const Matrix reduction = stem.folded(reduce.required().dense(9 * channels * channels), channels, 9 * channels,
+                                       last_norm, stem.norm_count > last_norm ? Stage::kActivated : Stage::kRaw);
   const Planes planes(stem);
   constexpr Index kCachedFloats = 1 << 17;  // for each thread
   const Index group = std::clamp<Index>(thread_count() * kCachedFloats / planes.per_image, 1, images);
@@ -144,7 +145,8 @@ void stem_forward(const Tensor& image, const Tensor& texture, const Tensor& mix,
   advise_huge_pages(features, group * planes.per_image * sizeof(float));
 
   for (Index first = 0; first < images; first += group) {
-    const Index count = std::min(group, images - first), work = count * stem.grid.cells * 9 * channels * channels / kLanes;
+    const Index count = std::min(group, images - first),
+                work = count * stem.grid.cells * 9 * channels * channels / kLanes;
     parallel_ranges(count * chunks, work, [&](Range tasks) {
       Chunk chunk(stem);
       for (Index task = tasks.begin; task < tasks.end; ++task) {

@@ -18,11 +18,13 @@ Stencil Stencil::forward(WindowAxis y, WindowAxis x, Shape output) {
 }
 
 Stencil Stencil::backward(WindowAxis y, WindowAxis x, Shape input, Index top, Index left) {
-  Stencil stencil{{}, 1, 1, ceil_div(input.h - top, y.stride), ceil_div(input.w - left, x.stride), y.stride, x.stride, top, left};
+  Stencil stencil{{},       1,   1,   ceil_div(input.h - top, y.stride), ceil_div(input.w - left, x.stride), y.stride,
+                  x.stride, top, left};
   for (Index i = 0; i < y.kernel; ++i)
     for (Index j = 0; j < x.kernel; ++j) {
       const Index dy = top - y.origin(0, y.kernel - 1 - i), dx = left - x.origin(0, x.kernel - 1 - j);
-      if (dy % y.stride == 0 && dx % x.stride == 0) stencil.taps.push_back({dy / y.stride, dx / x.stride, i * x.kernel + j});
+      if (dy % y.stride == 0 && dx % x.stride == 0)
+        stencil.taps.push_back({dy / y.stride, dx / x.stride, i * x.kernel + j});
     }
   return stencil;
 }
@@ -55,7 +57,8 @@ void Band::load(Range rows) {
       zero_floats(to, before * channels);
       if (input_.pitch == channels) copy_floats(to + before * channels, from, (end - before) * channels);
       else
-        for (Index x = before; x < end; ++x) copy_floats(to + x * channels, from + (x - before) * input_.pitch, channels);
+        for (Index x = before; x < end; ++x)
+          copy_floats(to + x * channels, from + (x - before) * input_.pitch, channels);
       zero_floats(to + end * channels, (width_ - end) * channels);
     }
   }

@@ -29,7 +29,9 @@ struct Stencil {
   Index reach_x() const { return taps.back().dx - taps.front().dx + 1; }
   // The input pixels that a run of output rows reads and the rows before it do not.
   Range fresh_pixels(const Image<float>& input, Range rows) const {
-    const auto first = [&](Index row) { return (row / height * input.h + row % height * y_stride + taps.back().dy) * input.w; };
+    const auto first = [&](Index row) {
+      return (row / height * input.h + row % height * y_stride + taps.back().dy) * input.w;
+    };
     return {first(rows.begin) - (y_stride - 1) * input.w, first(rows.end) - (y_stride - 1) * input.w};
   }
   // Where an output row starts. Rows are numbered through all the images.
@@ -71,21 +73,29 @@ struct Epilogue {
 
   // For a run of pixels from `pixel` on, and of channels from `channel` on.
   Result at(const Image<float>& out, Index pixel, Index channel = 0) const {
-    return {out.pixel(pixel) + channel, out.pitch, false, bias ? bias + channel : nullptr, activation,
-            skip ? skip.pixel(pixel) + channel : nullptr, skip.pitch};
+    return {out.pixel(pixel) + channel,
+            out.pitch,
+            false,
+            bias ? bias + channel : nullptr,
+            activation,
+            skip ? skip.pixel(pixel) + channel : nullptr,
+            skip.pitch};
   }
 };
 
 // Each works on all the threads that it is worth. Weights' gradients are taps×C×O, or taps×C when depthwise.
-void convolve_dense(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&, const Image<float>& out);
-void convolve_depthwise(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&, const Image<float>& out);
+void convolve_dense(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&,
+                    const Image<float>& out);
+void convolve_depthwise(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&,
+                        const Image<float>& out);
 void dense_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
 void depthwise_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
 
 // The dense functions try these first. They return false if a result is not finite: the transforms spread a NaN or an
 // infinity further than the convolution does, so the work must be done again directly.
 bool suits_winograd(const Image<float>& input, const Stencil&, Index out_channels);
-bool convolve_winograd(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&, const Image<float>& out);
+bool convolve_winograd(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&,
+                       const Image<float>& out);
 bool winograd_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
 
 }  // namespace sb

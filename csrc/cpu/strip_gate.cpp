@@ -55,7 +55,8 @@ struct Strips {
     Index numbers[(2 * kReach + 1) * (2 * kReach + 1)] = {};
     numbers[0] = numbers[(2 * down + 1) * side - 1] = 1;  // a stencil's first and last taps must bound the others
     for (Index i = 0; i < kStrips * kStripWeights; ++i) {
-      const Index strip = i / kStripWeights, along = i % kStripWeights / 3 - 5, across = i % 3 - 1 - (strip / 2) * along;
+      const Index strip = i / kStripWeights, along = i % kStripWeights / 3 - 5,
+                  across = i % 3 - 1 - (strip / 2) * along;
       const Index dy = strip % 2 ? across : along, dx = strip % 2 ? along : across;
       tap_of[i] = std::abs(dy) <= down && std::abs(dx) <= right ? (dy + down) * side + dx + right : -1;
       if (tap_of[i] >= 0) numbers[tap_of[i]] = 1;
@@ -88,8 +89,9 @@ void pool_and_blur(const Image<float> x, const Image<float> out) {
       for_vectors(x.c, [&](Index c, Index lanes) SB_LAMBDA {
         for (Index k = 0; k < 4; ++k) {
           const Index image = row / out.h, y = blur_source(row % out.h, k, x.h);
-          const float *const above = x.at(image, std::max<Index>(y - 1, 0), 0) + c, *const middle = x.at(image, y, 0) + c,
-                      *const below = x.at(image, std::min(y + 1, x.h - 1), 0) + c;
+          const float *const above = x.at(image, std::max<Index>(y - 1, 0), 0) + c,
+                             *const middle = x.at(image, y, 0) + c,
+                             *const below = x.at(image, std::min(y + 1, x.h - 1), 0) + c;
           const auto column = [&](Index i) SB_LAMBDA {
             const Index at = i * x.pitch;
             return larger(larger(load(above + at, lanes), load(middle + at, lanes)), load(below + at, lanes));
@@ -103,7 +105,7 @@ void pool_and_blur(const Image<float> x, const Image<float> out) {
         }
         for (Index j = 0; j < out.w; ++j) {
           Vec sum{};
-          SB_UNROLL for (Index k = 0; k < 4; ++k) sum += kBlur[k] * line[blur_source(j, k, x.w)];
+          SB_UNROLLED_FOR (Index k = 0; k < 4; ++k) sum += kBlur[k] * line[blur_source(j, k, x.w)];
           store(out.pixel(row * out.w + j) + c, sum, lanes);
         }
       });
@@ -118,7 +120,8 @@ void strip_filter(const Tensor& input, const Tensor& strips, const Tensor& blurr
 SB_KERNEL(strip_filter);
 
 void apply_coarse_gate(const Tensor& input, const Tensor& gate_map, const Tensor& result) {
-  const Image<float> x = input.image(), gate = gate_map.required().image(coarse_shape(x)), out = result.required().image(x);
+  const Image<float> x = input.image(), gate = gate_map.required().image(coarse_shape(x)),
+                     out = result.required().image(x);
   const Resize resize(x.w, gate.w);
   const Index* const columns = resize;
   parallel_ranges(x.n * x.h, x.pixels() * ceil_div(x.c, kLanes) * 8, [=](Range rows) {
@@ -135,7 +138,8 @@ void apply_coarse_gate(const Tensor& input, const Tensor& gate_map, const Tensor
 SB_KERNEL(apply_coarse_gate);
 
 void coarse_gate_grad(const Tensor& input, const Tensor& grad_result, const Tensor& grad_gate) {
-  const Image<float> x = input.image(), grad = grad_result.required().image(x), out = grad_gate.required().image(coarse_shape(x));
+  const Image<float> x = input.image(), grad = grad_result.required().image(x),
+                     out = grad_gate.required().image(coarse_shape(x));
   const Resize resize(x.w, out.w);
   const Index* const columns = resize;
   parallel_ranges(out.n * out.h, x.pixels() * ceil_div(x.c, kLanes) * 8, [=](Range rows) {
@@ -147,7 +151,8 @@ void coarse_gate_grad(const Tensor& input, const Tensor& grad_result, const Tens
       for (Index y = ceil_div(i * x.h, out.h); y < ceil_div((i + 1) * x.h, out.h); ++y)
         for (Index j = 0; j < x.w; ++j)
           for_vectors(x.c, [&](Index c, Index lanes) SB_LAMBDA {
-            line[columns[j] * vectors + c / kLanes] += load(x.at(image, y, j) + c, lanes) * load(grad.at(image, y, j) + c, lanes);
+            line[columns[j] * vectors + c / kLanes] +=
+                load(x.at(image, y, j) + c, lanes) * load(grad.at(image, y, j) + c, lanes);
           });
       for (Index j = 0; j < out.w; ++j)
         copy_floats(out.pixel(row * out.w + j), reinterpret_cast<const float*>(line + j * vectors), x.c);
@@ -173,10 +178,12 @@ void input_grad(const Image<float> x, const Image<float> gate, const Image<float
   for (Index j = 0; j < width; ++j) readers[j] = Readers::of(j, width);
   parallel_ranges(x.n * bands * vectors, x.pixels() * vectors * 40, [&](Range tasks) {
     // Each has a margin of two pixels all round.
-    const Scratch<Vec> values((kBand + 4) * wide, splat(-INFINITY)), row_maxima((kBand + 4) * wide), pooled_grads((kBand + 4) * wide);
+    const Scratch<Vec> values((kBand + 4) * wide, splat(-INFINITY)), row_maxima((kBand + 4) * wide),
+        pooled_grads((kBand + 4) * wide);
     const Scratch<Vec> line(wide, Vec{}), coarse_line(gate.w);
     for (Index task = tasks.begin; task < tasks.end; ++task) {
-      const Index image = task / (bands * vectors), top = task / vectors % bands * kBand, bottom = std::min(x.h, top + kBand);
+      const Index image = task / (bands * vectors), top = task / vectors % bands * kBand,
+                  bottom = std::min(x.h, top + kBand);
       const Index c = task % vectors * kLanes, lanes = std::min(kLanes, x.c - c);
       for (Index y = top - 2; y < bottom + 2; ++y) {
         const Index at = (y - top + 2) * wide + 2;
