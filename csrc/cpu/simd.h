@@ -28,7 +28,8 @@ constexpr Index kLanes = 4, kRegisters = 16;
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using IntVec = int32_t __attribute__((vector_size(kLanes * 4)));
-using UnalignedVec = float __attribute__((vector_size(kLanes * 4), aligned(4)));
+// Clang honours the alignment in a typedef, but not in a `using`.
+typedef float UnalignedVec __attribute__((vector_size(kLanes * 4), aligned(4)));
 
 constexpr Index padded(Index count) { return round_up(count, kLanes); }
 
@@ -94,7 +95,7 @@ SB_INLINE void copy_floats(float* to, const float* from, Index count) {
 
 // Adds a vector to kLanes doubles, for sums too long for fp32.
 SB_INLINE void add_wide(double* sums, Vec value) {
-  using Wide = double __attribute__((vector_size(kLanes * 8), aligned(8)));
+  typedef double Wide __attribute__((vector_size(kLanes * 8), aligned(8)));
   *reinterpret_cast<Wide*>(sums) += __builtin_convertvector(value, Wide);
 }
 
