@@ -1,4 +1,4 @@
-"""Augmentation: mosaic, scale and shift, colour, flip. Boxes are N×5 rows of x1, y1, x2, y2 and the label."""
+"""Augmentation: mosaic, scale and shift, colour, flips, mixup. Boxes are N×5 rows of x1, y1, x2, y2 and the label."""
 
 from collections.abc import Sequence
 
@@ -69,4 +69,15 @@ def augment(tiles: Sequence[Labelled], recipe: Recipe, rng: np.random.Generator)
     if rng.random() < recipe.flip:
         image = cv2.flip(image, 1)
         boxes[:, [0, 2]] = recipe.image_size - boxes[:, [2, 0]]
+    if rng.random() < recipe.flip_vertical:
+        image = cv2.flip(image, 0)
+        boxes[:, [1, 3]] = recipe.image_size - boxes[:, [3, 1]]
+    if rng.random() < recipe.transpose:
+        image, boxes = cv2.transpose(image), boxes[:, [1, 0, 3, 2, 4]]
     return image, boxes
+
+
+def mix(first: Labelled, second: Labelled, rng: np.random.Generator) -> Labelled:
+    """Two pictures laid over each other at about half strength, with the boxes of both."""
+    share, (under, over) = rng.beta(32, 32), alike([first[0], second[0]])
+    return cv2.addWeighted(under, share, over, 1 - share, 0), np.concatenate([first[1], second[1]])

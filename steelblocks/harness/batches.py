@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from steelblocks.harness.augment import Labelled, augment
+from steelblocks.harness.augment import Labelled, augment, mix
 from steelblocks.harness.data import Sample
 from steelblocks.harness.images import fit, read_image, stack
 from steelblocks.harness.recipe import Recipe
@@ -81,11 +81,18 @@ class TrainingBatches(Dataset):
         return self._order.take(range(start, end), mode="wrap").tolist()
 
     def picture(self, epoch: int, index: int) -> Labelled:
-        recipe, chosen = self.recipe, [index]
-        rng = np.random.default_rng([recipe.seed, epoch, index + 1])
-        if rng.random() < recipe.mosaic and epoch < recipe.epochs - recipe.mosaic_off_epochs:
-            chosen += rng.integers(len(self.images), size=3).tolist()
-        return augment([self.images.labelled(each) for each in chosen], recipe, rng)
+        recipe, rng = self.recipe, np.random.default_rng([self.recipe.seed, epoch, index + 1])
+        combining = epoch < recipe.epochs - recipe.mosaic_off_epochs
+
+        def around(first: int) -> Labelled:
+            joined = rng.random() < recipe.mosaic and combining
+            others = rng.integers(len(self.images), size=3).tolist() if joined else []
+            return augment([self.images.labelled(each) for each in (first, *others)], recipe, rng)
+
+        picture = around(index)
+        if rng.random() < recipe.mixup and combining:
+            return mix(picture, around(int(rng.integers(len(self.images)))), rng)
+        return picture
 
     def __getitem__(self, number: int) -> Batch:
         indices = self.indices(number)

@@ -35,7 +35,8 @@ def plot_history(folder: Path, history: Sequence[Mapping[str, float]]) -> None:
     panels.append(("validation", {"map50": "mAP50", "map50_95": "mAP50-95"}))
     for axes, (title, lines) in zip(figure.subplots(1, 4), panels, strict=True):
         for key, label in lines.items():
-            axes.plot([row["epoch"] for row in history], [row[key] for row in history], ".-", ms=3, label=label)
+            rows = [row for row in history if key in row]
+            axes.plot([row["epoch"] for row in rows], [row[key] for row in rows], ".-", ms=3, label=label)
         axes.set(title=title, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)

@@ -22,14 +22,18 @@ class Recipe:
     warmup_epochs: int = _setting(3, "epochs in which the rate rises from 0")
     step_images: int = _setting(64, "gradients are summed over about this many images for each step", 1)
     patience: int = _setting(100, "stop after this many epochs without a better mAP50-95; 0 never stops")
+    validate_every: int = _setting(1, "epochs from one validation and checkpoint to the next", 1)
     mosaic: float = _setting(0.5, "probability of joining four images", 0, 1)
-    mosaic_off_epochs: int = _setting(10, "last epochs that have no mosaic")
+    mosaic_off_epochs: int = _setting(10, "last epochs that have no mosaic or mixup")
+    mixup: float = _setting(0.0, "probability of laying a second picture over the first", 0, 1)
     scale: float = _setting(0.5, "images are scaled by 1 ± this", 0, 0.9)
     translate: float = _setting(0.1, "images are moved by ± this share of the side", 0, 0.5)
     hue: float = _setting(0.015, "hue is turned by ± this share of a turn", 0, 0.5)
     saturation: float = _setting(0.7, "saturation is multiplied by 1 ± this", 0, 1)
     brightness: float = _setting(0.4, "brightness is multiplied by 1 ± this", 0, 1)
     flip: float = _setting(0.5, "probability of a horizontal flip", 0, 1)
+    flip_vertical: float = _setting(0.0, "probability of a vertical flip", 0, 1)
+    transpose: float = _setting(0.0, "probability of swapping rows and columns", 0, 1)
 
     def __post_init__(self) -> None:
         for setting in fields(self):

@@ -8,6 +8,7 @@ import platform
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from steelblocks import __version__, backends
 from steelblocks.harness.data import Dataset
 from steelblocks.harness.files import write_atomically, write_json
 from steelblocks.harness.processes import Processes
+from steelblocks.harness.recipe import Recipe
 
 LOCK_SECONDS = 8  # the workers of a run that was killed take a few seconds to notice, and hold its lock until then
 
@@ -55,6 +57,8 @@ class RunFolder:
         keys = {"split", "classes", "model", "weights", "recipe", "environments"} if file == self.record else {"last"}
         if not isinstance(content, dict) or not keys <= content.keys():
             raise ValueError(f"{file} was not written by `steelblocks train`")
+        if file == self.record:  # a setting that the run's release did not have was at its default
+            content["recipe"] = asdict(Recipe()) | content["recipe"]
         return content
 
     def write_split(self, dataset: Dataset) -> None:
@@ -64,7 +68,7 @@ class RunFolder:
 
     def write_history(self, history: Sequence[Mapping[str, float]]) -> None:
         text = io.StringIO()
-        writer = csv.DictWriter(text, list(history[0]), lineterminator="\n")
+        writer = csv.DictWriter(text, list(history[-1]), lineterminator="\n")
         writer.writeheader()
         writer.writerows({key: f"{value:.6g}" for key, value in row.items()} for row in history)
         write_atomically(self.path / "history.csv", text.getvalue().encode())

@@ -129,7 +129,7 @@ class _Run:
 
     def best_epoch(self) -> int:
         """The last of equals, so that a run which has yet to score is not stopped or held at its first epoch."""
-        return int(max(reversed(self.history), key=lambda row: row["map50_95"])["epoch"])
+        return int(max(reversed(self.history), key=lambda row: row.get("map50_95", -1))["epoch"])
 
     def is_over(self) -> bool:
         done = len(self.history)
@@ -157,15 +157,17 @@ class _Run:
             console.say(f"training {self.start.model.config['name']} on {processes.device}: {counts}")
         stream = batches.stream(len(self.history), workers, on_gpu)
         while not self.is_over():
-            began, epoch = time.perf_counter(), len(self.history)
-            losses = self._train_epoch(epoch, learner, batches, stream)
-            if processes.rank == 0:
-                scores = self._validate(learner.average)
+            rows, end = [], min(len(self.history) + recipe.validate_every, recipe.epochs)
+            for epoch in range(len(self.history), end):
+                began = time.perf_counter()
+                losses = self._train_epoch(epoch, learner, batches, stream)
+                scores = self._validate(learner.average) if epoch + 1 == end and processes.rank == 0 else {}
                 rate = schedule(recipe, (epoch + 1) * batches.per_epoch - 1, batches.per_epoch)[0]
-                row = {"epoch": epoch + 1, **losses, **scores, "learning_rate": rate}
-                self.history.append(row | {"seconds": time.perf_counter() - began})
+                seconds = time.perf_counter() - began
+                rows.append({"epoch": epoch + 1, **losses, **scores, "learning_rate": rate, "seconds": seconds})
+            self.history = processes.from_first(self.history + rows)
+            if processes.rank == 0:
                 self._save(learner)
-            self.history = processes.from_first(self.history)
 
     def _train_epoch(
         self, epoch: int, learner: Learner, batches: TrainingBatches, stream: Iterator[Batch]
@@ -180,7 +182,7 @@ class _Run:
                 if alone_on_cpu and not steps[-1].isfinite().all():
                     break
         losses = self.processes.add_up(torch.stack(steps)).cpu()
-        kept = f"{self.folder.last} still holds epoch {epoch}" if epoch else "nothing was saved"
+        kept = f"{self.folder.last} still holds epoch {len(self.history)}" if self.history else "nothing was saved"
         advice = f"a lower --learning-rate may help; {kept}"
         for position, terms in enumerate(losses.tolist()):
             if bad := [f"{term} loss is {x}" for term, x in zip(TERMS, terms, strict=True) if not math.isfinite(x)]:

@@ -1,5 +1,6 @@
 """`train`, and the commands that read what it writes."""
 
+import csv
 import json
 import shutil
 import subprocess
@@ -106,6 +107,27 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, data, finish
     assert command("train", data, "--out", tmp_path, "--resume --device cpu") == 0
     for name in ("last.safetensors", "best.safetensors"):
         torch.testing.assert_close(load_file(tmp_path / name), load_file(finished / name), rtol=0, atol=0)
+
+
+def test_validating_less_often_leaves_the_weights_alone(tmp_path, data, finished):
+    assert command("train", data, "--out", tmp_path, SMALL, "--validate-every 3") == 0
+    with (tmp_path / "history.csv").open() as file:
+        assert [bool(row["map50"]) for row in csv.DictReader(file)] == [False, False, True, True]
+    assert json.loads((tmp_path / "metrics.json").read_text())["best"]["epoch"] in (3, 4)
+    torch.testing.assert_close(*(load_file(run / "last.safetensors") for run in (tmp_path, finished)), rtol=0, atol=0)
+
+
+def test_a_record_without_later_settings_resumes_and_compares(tmp_path, data, finished, capsys, no_plots):
+    old = shutil.copytree(finished, tmp_path / "old")
+    record = json.loads((old / "run.json").read_text())
+    record["recipe"]["seed"] = 1
+    for key in ("validate_every", "mixup", "flip_vertical", "transpose"):
+        del record["recipe"][key]
+    (old / "run.json").write_text(json.dumps(record))
+    capsys.readouterr()
+    assert command("compare", finished, old, "--json") == 0
+    assert [model["seeds"] for model in json.loads(capsys.readouterr().out)["models"]] == [[0, 1]]
+    assert command("train", data, "--out", old, "--resume --mixup 0 --device cpu") == 0
 
 
 def test_mistakes_get_one_line_and_cost_nothing(tmp_path, data, finished, fails):

@@ -24,10 +24,9 @@ def test_boxes_follow_their_marks(tiles, dtype):
     image, boxes = np.zeros((80, 128), dtype), np.array([[30, 20, 70, 50, 1]], np.float32)
     image[20:50, 30:70] = white
     errors = []
+    recipe = Recipe(image_size=128, brightness=0, flip_vertical=0.5, transpose=0.5)
     for seed in range(40):
-        result, moved = augment(
-            [(image, boxes)] * tiles, Recipe(image_size=128, brightness=0), np.random.default_rng(seed)
-        )
+        result, moved = augment([(image, boxes)] * tiles, recipe, np.random.default_rng(seed))
         for x1, y1, x2, y2, _ in moved:
             left, top = max(0, int(x1) - 3), max(0, int(y1) - 3)
             rows, columns = np.nonzero(result[top : int(y2) + 3, left : int(x2) + 3] > white / 2)
