@@ -9,6 +9,9 @@ SOURCES := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
 demo: $(VENV)/installed
 	"$(BIN)/steelblocks" info
 	"$(BIN)/steelblocks" bench
+	mkdir -p build
+	"$(BIN)/python" examples/draw_scratch.py build/scratch.png
+	"$(BIN)/steelblocks" predict build/scratch.png
 
 # Each worker has one thread, so that the workers do not fight over the cores.
 test: $(VENV)/installed

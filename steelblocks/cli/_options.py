@@ -3,6 +3,10 @@
 import argparse
 from pathlib import Path
 
+from steelblocks import weights
+
+WEIGHTS_HELP = f"a checkpoint, or {weights.NAME} for the one that comes with steelblocks"
+
 
 def add_data(parser: argparse.ArgumentParser) -> None:
     help = "a folder of images with VOC, YOLO or COCO labels; or its YAML or JSON file"

@@ -10,7 +10,7 @@ from steelblocks.cli._memory import keep_freed_memory
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _options.add_data(parser)
-    parser.add_argument("--weights", type=Path, required=True, metavar="FILE", help="a checkpoint")
+    parser.add_argument("--weights", type=Path, required=True, metavar="FILE", help=_options.WEIGHTS_HELP)
     parser.add_argument("--split", choices=("train", "val", "test", "all"), default="val", help="(default: val)")
     parser.add_argument("--plots", type=Path, metavar="DIR", help="draw the curves and the confusion matrix there")
     _options.add_device(parser)

@@ -9,13 +9,15 @@ import json
 import sys
 from pathlib import Path
 
+from steelblocks import weights
 from steelblocks.cli import _options
 from steelblocks.cli._memory import keep_freed_memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", type=Path, nargs="+", metavar="IMAGES", help="files or folders")
-    parser.add_argument("--weights", type=Path, required=True, metavar="FILE", help="a checkpoint")
+    help = f"{_options.WEIGHTS_HELP} (default: that one)"
+    parser.add_argument("--weights", type=Path, default=weights.FILE, metavar="FILE", help=help)
     parser.add_argument("--conf", type=float, default=0.25, metavar="C", help="the score to pass (default: 0.25)")
     parser.add_argument("--save", type=Path, metavar="DIR", help="write each image there with its boxes drawn")
     _options.add_device(parser)
@@ -35,6 +37,9 @@ def run(args: argparse.Namespace) -> int:
         from steelblocks.harness.draw import plan_pictures, save_picture  # matplotlib is slow to import
 
         pictures = plan_pictures(paths, args.save)
+    if weights.locate(args.weights) == weights.FILE:
+        model = f"{checkpoint.model.config['name']} at {checkpoint.image_size} pixels"
+        say(f"using the shipped model {weights.NAME}, {model}; {weights.LIMIT} (see {weights.CARD})")
     keep_freed_memory()
     status = 0
     with progress_bar(len(paths) > 1 and not sys.stdout.isatty()) as bar:

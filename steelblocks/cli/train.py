@@ -9,6 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from steelblocks import weights
 from steelblocks.cli import _options
 from steelblocks.cli._memory import keep_freed_memory
 from steelblocks.harness.recipe import Recipe
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     help = "yolo11n (default), yolo11n-llr or efas-yolo-n; or s, m, l or x for n"
     parser.add_argument("--model", dest="name", choices=list_models(), metavar="NAME", help=help)
     parser.add_argument("--in-channels", type=int, choices=(1, 3), help="1 for a grey-level model (default: 3)")
-    parser.add_argument("--weights", type=os.path.abspath, metavar="FILE", help="a checkpoint to fine-tune")
+    parser.add_argument("--weights", type=_recorded, metavar="FILE", help=f"fine-tune {_options.WEIGHTS_HELP}")
     _options.add_device(parser)
     parser.add_argument("--workers", type=int, metavar="N", help="processes that prepare batches (default: by cores)")
     parser.add_argument("--no-cuda-graphs", action="store_true", help="launch a GPU's kernels one by one")
@@ -42,6 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             str: {"choices": setting.metadata["choices"]},
         }
         switches.add_argument(_flag(setting.name), help=setting.metadata["help"], **kinds[type(setting.default)])
+
+
+def _recorded(checkpoint: str) -> str:
+    """As the run's record holds it: the same from any folder, and for the shipped one from any installation."""
+    return weights.NAME if weights.locate(checkpoint) == weights.FILE else os.path.abspath(checkpoint)
 
 
 def _flag(name: str) -> str:

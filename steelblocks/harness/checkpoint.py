@@ -12,6 +12,7 @@ from torch import Tensor
 
 from steelblocks.harness.files import write_atomically
 from steelblocks.models import Detector, create_model
+from steelblocks.weights import locate
 
 FORMAT_VERSION = 1
 _KEY = "steelblocks"
@@ -52,8 +53,13 @@ def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> No
 
 
 def read_checkpoint(path: str | os.PathLike[str], training_tensors: bool = False) -> Checkpoint:
-    """Gives the model in fp32, on the CPU and in evaluation mode. Runs no code from the file."""
-    if not Path(path).is_file():
+    """Gives the model in fp32, on the CPU and in evaluation mode. Runs no code from the file.
+
+    Args:
+        path: A file, or "neu-det" for the checkpoint that comes with the package.
+    """
+    path = locate(path)
+    if not path.is_file():
         raise FileNotFoundError(f"{path}: no such checkpoint file")
     try:
         with safetensors.safe_open(path, "pt") as file:

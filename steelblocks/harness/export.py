@@ -10,15 +10,15 @@ from pathlib import Path
 import onnx
 import onnxruntime
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from steelblocks import RepConv, __version__, portable_onnx
+from steelblocks.harness.agreement import Errors, largest_errors
 from steelblocks.harness.checkpoint import Checkpoint
 from steelblocks.harness.files import write_atomically
 
 OPSETS = range(14, 21)
-BOX_TOLERANCE, SCORE_TOLERANCE = 0.05, 1e-3  # in pixels, and in probability
-_ATTEMPTS = 3
+ALLOWED = Errors(boxes=0.05, scores=1e-3)
 
 
 def _metadata(checkpoint: Checkpoint) -> dict[str, object]:
@@ -49,7 +49,7 @@ def _trace(model: nn.Module, channels: int, opset: int) -> onnx.ModelProto:
         block.reparameterize()
     file = io.BytesIO()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they tell of what might go wrong, and `_largest_errors` finds what did
+        warnings.simplefilter("ignore")  # they tell of what might go wrong, and `largest_errors` finds what did
         torch.onnx.export(
             merged,
             (torch.zeros(1, channels, 128, 160),),
@@ -63,44 +63,16 @@ def _trace(model: nn.Module, channels: int, opset: int) -> onnx.ModelProto:
     return onnx.load_from_string(file.getvalue())
 
 
-def _largest_errors(
-    session: onnxruntime.InferenceSession, model: nn.Module, shape: tuple[int, ...]
-) -> tuple[float, float]:
-    """Of boxes and of scores, on a random input. Raises ValueError if they are beyond the tolerances.
-
-    Rounding can tip a pool's choice of maximum, or an edge threshold, on one input. A wrong graph fails on all of them.
-    """
-    generator = torch.Generator().manual_seed(0)
-    for _ in range(_ATTEMPTS):
-        images = torch.rand(shape, generator=generator)
-        expected = model(images)
-        if not expected.isfinite().all():
-            raise ValueError("the model's own output is not finite, so its weights are damaged")
-        error = (torch.from_numpy(session.run(None, {"images": images.numpy()})[0]) - expected).abs()
-        boxes, scores = error[:, :4].max().item(), error[:, 4:].max().item()
-        if boxes <= BOX_TOLERANCE and scores <= SCORE_TOLERANCE:
-            return boxes, scores
-    raise ValueError(
-        f"on a {'×'.join(map(str, shape))} input, ONNX Runtime differs from PyTorch by {boxes:.2g} pixels and "
-        f"{scores:.2g} in score, where {BOX_TOLERANCE} and {SCORE_TOLERANCE} are allowed; nothing was written"
-    )
-
-
 @torch.no_grad()
-def export_onnx(checkpoint: Checkpoint, path: Path, opset: int = 18, portable: bool = False) -> tuple[float, float]:
+def export_onnx(checkpoint: Checkpoint, path: Path, opset: int, portable: bool) -> Errors:
     """Writes a graph of any batch and image size, once ONNX Runtime agrees with PyTorch at two of them.
 
     Args:
         checkpoint: As `read_checkpoint` gives it.
         portable: Leaves DeformConv out at opsets 19 and 20 too.
-
-    Returns:
-        The largest difference seen in a box, in pixels, and in a score.
     """
     if opset not in OPSETS:
         raise ValueError(f"the opset must be from {OPSETS[0]} to {OPSETS[-1]}, got {opset}")
-    if path.suffix.lower() != ".onnx":
-        raise ValueError(f"the output's name must end in .onnx, got {path}")
     model, size = checkpoint.model, checkpoint.image_size
     with portable_onnx() if portable else nullcontext():
         proto = _trace(model, model.in_channels, opset)
@@ -114,8 +86,12 @@ def export_onnx(checkpoint: Checkpoint, path: Path, opset: int = 18, portable: b
         session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
     except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented as error:
         raise ValueError(f"this ONNX Runtime cannot run opset {opset}'s graph; try opset 18 ({error})") from error
+
+    def run(images: Tensor) -> Tensor:
+        return torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+
     shapes = (1, model.in_channels, size, size), (2, model.in_channels, 96, 224)
-    boxes, scores = zip(*(_largest_errors(session, model, shape) for shape in shapes), strict=True)
+    boxes, scores = zip(*(largest_errors("ONNX Runtime", run, model, shape, ALLOWED) for shape in shapes), strict=True)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content)
-    return max(boxes), max(scores)
+    return Errors(max(boxes), max(scores))

@@ -2,12 +2,13 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from steelblocks import create_model
 from steelblocks.cli import main
 from steelblocks.harness import export, images
-from steelblocks.harness.checkpoint import Checkpoint, write_checkpoint
+from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from tests.onnx_runtime import onnx, operators, run
 from tests.weights import as_if_trained
 
@@ -66,11 +67,62 @@ def test_a_graph_that_disagrees_is_not_written(weights, tmp_path, monkeypatch, c
     assert out.read_text() == "an earlier export"
 
 
+def compact(checkpoint, folder):
+    write_checkpoint(folder / "last.safetensors", checkpoint)
+    return main(["export", "--weights", str(folder / "last.safetensors"), "--out", str(folder / "small.safetensors")])
+
+
+def test_a_compact_checkpoint_keeps_the_model_and_drops_the_run(weights, tmp_path, capsys):
+    original = read_checkpoint(weights)
+    original.training, original.training_tensors = {"history": ["/home/someone"]}, {"moment": torch.ones(9)}
+    with torch.no_grad():  # the same function, from values that fp16 cannot hold
+        for unit, factor in ((original.model.model[1], 1e4), (original.model.model[3], 1e7)):
+            unit.conv.weight *= factor
+            unit.bn.running_mean *= factor
+            unit.bn.running_var.add_(unit.bn.eps).mul_(factor**2)
+    assert compact(original, tmp_path) == 0
+    assert "Half precision is within" in capsys.readouterr().out
+    out = tmp_path / "small.safetensors"
+    small, stored = read_checkpoint(out, training_tensors=True), load_file(out)
+    assert (small.classes, small.image_size, small.pixel_max) == (CLASSES, 64, 4095)
+    assert (small.training, small.training_tensors) == ({}, {})
+    assert out.stat().st_size < 0.52 * weights.stat().st_size
+    for name, tensor in original.model.state_dict().items():
+        halved = tensor.dim() > 1 and name != "model.3.conv.weight"
+        assert_close(stored[name], tensor.half() if halved else tensor, rtol=0, atol=0)
+    assert stored["model.1.bn.running_var"].half().isinf().any()
+    x = torch.rand(2, 3, 64, 96)
+    error = (small.model(x) - original.model(x)).abs()
+    assert error[:, :4].max() < 0.5
+    assert error[:, 4:].max() < 1e-3
+
+
+def test_weights_that_half_precision_spoils_are_not_written(weights, tmp_path, capsys):
+    checkpoint = read_checkpoint(weights)
+    with torch.no_grad():  # the same function, from a filter that fp16 rounds to 0
+        last = checkpoint.model.model[23].cv3[0]
+        last[1][1].conv.weight *= 1e-9
+        last[1][1].bn.running_mean *= 1e-9
+        last[1][1].bn.weight *= 1e9
+        last[2].bias.zero_()
+    assert compact(checkpoint, tmp_path) == 1
+    assert "half precision differs from PyTorch" in capsys.readouterr().err
+    assert not (tmp_path / "small.safetensors").exists()
+
+
+def test_a_compact_checkpoint_replaces_no_other(weights, tmp_path, capsys):
+    (tmp_path / "small.safetensors").write_text("another run's")
+    assert compact(read_checkpoint(weights), tmp_path) == 1
+    assert "never replaces a checkpoint" in capsys.readouterr().err
+    assert (tmp_path / "small.safetensors").read_text() == "another run's"
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--out", "model.onnx", "--opset", "9"], "the opset must be from 14 to 20, got 9"),
-        (["--out", "last.safetensors"], "must end in .onnx"),
+        (["--out", "model.pt"], "must end in .onnx or .safetensors"),
+        (["--out", "small.safetensors", "--opset", "18"], "only for an output that ends in .onnx"),
         (["--out", "link.onnx"], "is the checkpoint itself"),
         (["--out", "link.onnx/model.onnx"], "link.onnx"),
         (["--out", "model.onnx", "--weights", "missing.safetensors"], "no such checkpoint"),
