@@ -94,7 +94,7 @@ def test_a_compact_checkpoint_keeps_the_model_and_drops_the_run(weights, tmp_pat
     x = torch.rand(2, 3, 64, 96)
     error = (small.model(x) - original.model(x)).abs()
     assert error[:, :4].max() < 0.5
-    assert error[:, 4:].max() < 1e-3
+    assert error[:, 4:].max() < 0.005
 
 
 def test_weights_that_half_precision_spoils_are_not_written(weights, tmp_path, capsys):
