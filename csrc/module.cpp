@@ -33,14 +33,16 @@ class Reader {
 
   Argument read(py::handle value) const {
     Argument argument;
-    if (PyLong_Check(value.ptr()) || (PyIndex_Check(value.ptr()) && !py::isinstance(value, tensor_type_))) {
+    if (PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
+      argument.tensor = read_tensor(value);
+    } else if (PyIndex_Check(value.ptr())) {
       argument.kind = Argument::Kind::kInteger;
-      argument.integer = value.cast<Index>();
+      argument.integer = integer(value);
     } else if (PyFloat_Check(value.ptr())) {
       argument.kind = Argument::Kind::kReal;
       argument.real = value.cast<double>();
-    } else if (!value.is_none()) {
-      argument.tensor = read_tensor(value);
+    } else {
+      require(value.is_none(), "expected a tensor, a number or None");
     }
     return argument;
   }
@@ -48,23 +50,39 @@ class Reader {
  private:
   static py::handle intern(const char* name) { return PyUnicode_InternFromString(name); }
 
+  // Python's own calls, since pybind11's make a bound method and a tuple each time, and a kernel may take 50 tensors.
+  static py::object checked(PyObject* result) {
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+  static py::object get(py::handle value, py::handle name) {
+    return checked(PyObject_GetAttr(value.ptr(), name.ptr()));
+  }
+  static py::object call(py::handle value, py::handle name) {
+    return checked(PyObject_CallMethodNoArgs(value.ptr(), name.ptr()));
+  }
+  static Index integer(py::handle value) {
+    const Index result = PyLong_AsLongLong(value.ptr());
+    if (result == -1 && PyErr_Occurred()) throw py::error_already_set();
+    return result;
+  }
+
   Tensor read_tensor(py::handle value) const {
-    require(py::isinstance(value, tensor_type_), "expected a tensor, a number or None");
-    require(value.attr(on_device_).cast<bool>(), "a tensor is on the wrong device");
-    require(!value.attr(is_neg_)().cast<bool>(), "a tensor is a negated view; call resolve_neg() on it");
+    require(get(value, on_device_).is(py::handle(Py_True)), "a tensor is on the wrong device");
+    require(call(value, is_neg_).is(py::handle(Py_False)), "a tensor is a negated view; call resolve_neg() on it");
     Tensor tensor;
-    const py::object dtype = value.attr(dtype_);
+    const py::object dtype = get(value, dtype_);
     for (const auto& [object, known] : dtypes_)
       if (dtype.is(object)) tensor.dtype = known;
     require(bool(tensor), "a tensor has an unsupported dtype");
-    const py::tuple sizes = value.attr(shape_), strides = value.attr(stride_)();
-    require(sizes.size() <= Tensor::kMaxRank, "a tensor has too many dimensions");
+    const py::tuple sizes = get(value, shape_), strides = call(value, stride_);
+    require(sizes.size() <= Tensor::kMaxRank && strides.size() == sizes.size(), "a tensor has too many dimensions");
     tensor.rank = int(sizes.size());
     for (int d = 0; d < tensor.rank; ++d) {
-      tensor.sizes[d] = sizes[d].cast<Index>();
-      tensor.strides[d] = strides[d].cast<Index>();
+      tensor.sizes[d] = integer(PyTuple_GET_ITEM(sizes.ptr(), d));
+      tensor.strides[d] = integer(PyTuple_GET_ITEM(strides.ptr(), d));
     }
-    tensor.address = PyLong_AsVoidPtr(value.attr(data_ptr_)().ptr());
+    tensor.address = PyLong_AsVoidPtr(call(value, data_ptr_).ptr());
     require(tensor.address || !tensor.count(), "a tensor has no storage");
     return tensor;
   }

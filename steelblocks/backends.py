@@ -70,6 +70,11 @@ def use_backend(name: str) -> Iterator[None]:
         choice.name = previous
 
 
+def device_type(x: torch.Tensor) -> str:
+    """`x.device.type`, which takes several times as long."""
+    return "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
+
+
 @functools.cache
 def kernels_of(backend: str, operation: str) -> ModuleType:
     return importlib.import_module(f"{PACKAGES[backend]}.{operation}")

@@ -30,10 +30,11 @@ def is_exporting() -> bool:
 
 
 def to_channels_last(x: Tensor) -> Tensor:
-    """Works under vmap, unlike `contiguous`."""
     if is_exporting() or is_channels_last(x):
         return x
-    return x.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
+    if torch._C._are_functorch_transforms_active():  # vmap knows only the contiguous format
+        return x.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
+    return x.clone(memory_format=torch.channels_last)
 
 
 def in_format_of(x: Tensor, like: Tensor) -> Tensor:

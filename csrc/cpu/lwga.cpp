@@ -59,9 +59,8 @@ struct Norm {
 
   void in_place(const Tensor& map, Activation activation = Activation::kNone) const {
     const Spare statistics(1, 2, map.shape().c);
-    call("given_statistics", mean, variance, statistics, 0);
-    call("norm_act_forward", map, weight, bias, eps, kNone, kNone, kNone, 0.0, kNone, kNone, kNone, 0.0, statistics,
-         activation, kNone, map);
+    call("norm_act_forward", map, weight, bias, mean.required(), variance, eps, kNone, kNone, kNone, kNone, kNone, 0.0,
+         kNone, kNone, kNone, kNone, kNone, 0.0, statistics, activation, kNone, map);
   }
 };
 

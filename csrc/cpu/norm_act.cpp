@@ -16,10 +16,12 @@ namespace {
 constexpr int kMaxBranches = 3;
 
 struct Branch {
-  Tensor input, weight, bias;
+  const Tensor &input, &weight, &bias, &mean, &variance;
   double eps;
 };
 using Branches = std::array<Branch, kMaxBranches>;
+
+Index count_of(const Branches& branches) { return branches[1].input ? branches[2].input ? 3 : 2 : 1; }
 
 // The branches' maps and their per-channel coefficients.
 struct Sum {
@@ -36,7 +38,7 @@ struct Sum {
   // `others` are the kernel's other maps, which are folded along with the inputs.
   Sum(const Branches& branches, const Tensor& statistics, std::initializer_list<PixelMap*> others)
       : shape(branches[0].input.shape()),
-        count(branches[1].input ? branches[2].input ? 3 : 2 : 1),
+        count(count_of(branches)),
         memory((3 * kMaxBranches + 1) * padded(shape.c), 0.0f) {
     require(shape.c > 0, "expected at least one channel");
     bool foldable = kLanes % shape.c == 0 && shape.pixels() % (kLanes / shape.c) == 0;
@@ -49,9 +51,10 @@ struct Sum {
     parts = threads_for(rows * ceil_div(width, kLanes) * 20);
 
     const float* const moments = statistics.required().dense(count * 2 * shape.c);
+    const Scratch<> weight(shape.c), bias(shape.c);
     for (Index b = 0; b < count; ++b) {
-      const float* const weight = branches[b].weight.required().dense(shape.c);
-      const float* const bias = branches[b].bias.required().dense(shape.c);
+      read_channels(branches[b].weight, shape.c, weight);
+      read_channels(branches[b].bias, shape.c, bias);
       for (Index i = 0; i < width; i += shape.c)
         for (Index c = 0; c < shape.c; ++c) {
           mean(b)[i + c] = moments[2 * b * shape.c + c];
@@ -115,25 +118,15 @@ void sweep(const Sum& sum, Activation activation, const PixelMap& extra, const P
   });
 }
 
-// The statistics are branches×2×C: each branch's mean, then its biased variance.
-float* statistics_of(const Tensor& statistics, Index branch, Index channels) {
-  require(channels > 0 && statistics.rank == 3 && branch >= 0 && branch < statistics.sizes[0], "no such branch");
-  return statistics.dense(statistics.sizes[0] * 2 * channels) + 2 * branch * channels;
-}
-
-void given_statistics(const Tensor& mean, const Tensor& variance, const Tensor& statistics, Index branch) {
-  const Index channels = mean.count();
-  float* const out = statistics_of(statistics, branch, channels);
-  std::copy_n(mean.dense(channels), channels, out);
-  std::copy_n(variance.required().dense(channels), channels, out + channels);
-}
-SB_KERNEL(given_statistics);
-
-void batch_statistics(const Tensor& input, const Tensor& statistics, Index branch) {
-  const Shape shape = input.shape();
-  float* const out = statistics_of(statistics, branch, shape.c);
-  const PixelMap map(input, shape);
-  const Index parts = threads_for(input.count() / 4), run = map.is_fp32() ? shape.pixels() : 256;
+// Writes the mean and then the biased variance that a branch is normalised by: the given ones, or else the batch's.
+void find_statistics(const Branch& branch, Shape shape, float* out) {
+  if (branch.mean) {
+    read_channels(branch.mean, shape.c, out);
+    read_channels(branch.variance, shape.c, out + shape.c);
+    return;
+  }
+  const PixelMap map(branch.input, shape);
+  const Index parts = threads_for(branch.input.count() / 4), run = map.is_fp32() ? shape.pixels() : 256;
   std::vector<Moments> moments(parts, Moments(shape.c));
   parallel_parts(parts, [&](Index part) {
     const Scratch<> buffer(map.is_fp32() ? 0 : run * shape.c);
@@ -145,20 +138,23 @@ void batch_statistics(const Tensor& input, const Tensor& statistics, Index branc
   for (Index part = 1; part < parts; ++part) moments[0].merge(moments[part]);
   moments[0].write(out, out + shape.c);
 }
-SB_KERNEL(batch_statistics);
 
-#define SB_BRANCH(n) const Tensor &input##n, const Tensor &weight##n, const Tensor &bias##n, double eps##n
-#define SB_BRANCHES                                                                                    \
-  {                                                                                                    \
-    {                                                                                                  \
-      {input0, weight0, bias0, eps0}, {input1, weight1, bias1, eps1}, { input2, weight2, bias2, eps2 } \
-    }                                                                                                  \
-  }
+#define SB_BRANCH(n)                                                                             \
+  const Tensor &input##n, const Tensor &weight##n, const Tensor &bias##n, const Tensor &mean##n, \
+      const Tensor &variance##n, double eps##n
+#define SB_BRANCH_OF(n) \
+  Branch { input##n, weight##n, bias##n, mean##n, variance##n, eps##n }
 
+// `statistics`, branches×2×C, receives what each branch was normalised by.
 void norm_act_forward(SB_BRANCH(0), SB_BRANCH(1), SB_BRANCH(2), const Tensor& statistics, Activation activation,
                       const Tensor& skip_tensor, const Tensor& result) {
-  PixelMap skip(skip_tensor, input0.shape()), out(result.required(), input0.shape());
-  const Sum sum(SB_BRANCHES, statistics, {&skip, &out});
+  const Shape shape = input0.shape();
+  require(input0.count() > 0, "the input is empty");
+  const Branches branches{SB_BRANCH_OF(0), SB_BRANCH_OF(1), SB_BRANCH_OF(2)};
+  float* const moments = statistics.required().dense(count_of(branches) * 2 * shape.c);
+  for (Index b = 0; b < count_of(branches); ++b) find_statistics(branches[b], shape, moments + 2 * b * shape.c);
+  PixelMap skip(skip_tensor, shape), out(result.required(), shape);
+  const Sum sum(branches, statistics, {&skip, &out});
   sweep(sum, activation, skip, &out, 1,
         [](auto a, auto, auto& column, Index, Index c, Index rows, const Block added, const Block* to) SB_LAMBDA {
           const Block target = to[0];
@@ -171,19 +167,21 @@ void norm_act_forward(SB_BRANCH(0), SB_BRANCH(1), SB_BRANCH(2), const Tensor& st
 }
 SB_KERNEL(norm_act_forward);
 
-// Bit b of `batch` says that branch b used the batch's statistics. `parameter_grads` is branches×2×C, the weight's and
-// then the bias'. It may be None if no branch used the batch's, and any map's gradient may be.
+// `parameter_grads` is branches×2×C, the weight's and then the bias'. Any of the gradients may be None.
 void norm_act_backward(SB_BRANCH(0), SB_BRANCH(1), SB_BRANCH(2), const Tensor& statistics, Activation activation,
-                       Index batch, const Tensor& grad_result, const Tensor& parameter_grads, const Tensor& grad0,
+                       const Tensor& grad_result, const Tensor& parameter_grads, const Tensor& grad0,
                        const Tensor& grad1, const Tensor& grad2) {
   const Shape shape = input0.shape();
   PixelMap grad(grad_result.required(), shape), grads[] = {{grad0, shape}, {grad1, shape}, {grad2, shape}};
-  const Sum sum(SB_BRANCHES, statistics, {&grad, &grads[0], &grads[1], &grads[2]});
+  const Branches branches{SB_BRANCH_OF(0), SB_BRANCH_OF(1), SB_BRANCH_OF(2)};
+  const Sum sum(branches, statistics, {&grad, &grads[0], &grads[1], &grads[2]});
   const Index pitch = padded(sum.width);
   // A map's gradient is scale·inner - along·(input - mean) - across, with inner the gradient of the activation's input.
   const Scratch<> along(sum.count * pitch, 0.0f), across(sum.count * pitch, 0.0f);
 
-  if (float* const parameters = (batch ? parameter_grads.required() : parameter_grads).dense(sum.count * 2 * shape.c)) {
+  float* const parameters = parameter_grads.dense(sum.count * 2 * shape.c);
+  const auto uses_batch = [](const Branch& branch) { return branch.input && !branch.mean; };
+  if (parameters || std::any_of(branches.begin(), branches.end(), uses_batch)) {
     const Index part_size = (sum.count + 1) * pitch;  // Σ inner·(input - mean) for each branch, then Σ inner
     const Scratch<double> sums(sum.parts * part_size, 0.0);
     sweep(sum, activation, grad, nullptr, 0,
@@ -204,12 +202,13 @@ void norm_act_backward(SB_BRANCH(0), SB_BRANCH(1), SB_BRANCH(2), const Tensor& s
     for (Index b = 0; b <= sum.count; ++b)
       for (Index i = shape.c; i < sum.width; ++i) sums[b * pitch + i % shape.c] += sums[b * pitch + i];
     for (Index b = 0; b < sum.count; ++b) {
-      const double share = batch >> b & 1 ? 1.0 / shape.pixels() : 0.0;
+      const double share = uses_batch(branches[b]) ? 1.0 / shape.pixels() : 0.0;
       for (Index i = 0; i < sum.width; i += shape.c)
         for (Index c = 0; c < shape.c; ++c) {
           const double weight_grad = sums[b * pitch + c] * sum.inverse_spread(b)[c],
                        bias_grad = sums[sum.count * pitch + c];
-          parameters[2 * b * shape.c + c] = weight_grad, parameters[(2 * b + 1) * shape.c + c] = bias_grad;
+          if (parameters)
+            parameters[2 * b * shape.c + c] = weight_grad, parameters[(2 * b + 1) * shape.c + c] = bias_grad;
           if (!share) continue;
           along[b * pitch + i + c] = sum.scale(b)[c] * sum.inverse_spread(b)[c] * weight_grad * share;
           across[b * pitch + i + c] = sum.scale(b)[c] * bias_grad * share;

@@ -27,6 +27,9 @@ SB_INLINE Bits to_bfloat16(Vec value) {
   return value == value ? (Bits(value) + 0x7fff + (Bits(value) >> 16 & 1)) >> 16 : Bits{} + 0x7fc0;
 }
 
+SB_INLINE Vec from_bits(Bits bits, bool half) { return half ? from_half(bits) : Vec(bits << 16); }
+SB_INLINE Bits to_bits(Vec value, bool half) { return half ? to_half(value) : to_bfloat16(value); }
+
 }  // namespace
 
 PixelMap::PixelMap(const Tensor& tensor, Shape shape) : dtype_(tensor.dtype), channels_(shape.c) {
@@ -44,8 +47,7 @@ void PixelMap::widen(Range pixels, float* to) const {
     for_vectors(width, [&](Index i, Index lanes) SB_LAMBDA {
       ShortVec stored{};
       std::memcpy(&stored, from + i, 2 * lanes);
-      const Bits bits = __builtin_convertvector(stored, Bits);
-      store(to + i, half ? from_half(bits) : Vec(bits << 16), lanes);
+      store(to + i, from_bits(__builtin_convertvector(stored, Bits), half), lanes);
     });
 }
 
@@ -55,10 +57,50 @@ void PixelMap::narrow(Range pixels, const float* from) const {
   uint16_t* to = static_cast<uint16_t*>(data_) + pixels.begin * pitch_;
   for (Index row = 0; row < rows; ++row, from += width, to += pitch_)
     for_vectors(width, [&](Index i, Index lanes) SB_LAMBDA {
-      const Vec value = load(from + i, lanes);
-      const ShortVec stored = __builtin_convertvector(half ? to_half(value) : to_bfloat16(value), ShortVec);
+      const ShortVec stored = __builtin_convertvector(to_bits(load(from + i, lanes), half), ShortVec);
       std::memcpy(to + i, &stored, 2 * lanes);
     });
+}
+
+namespace {
+
+// Calls body(data, step). Both halves come as their bits.
+template <class Body>
+void with_elements(const Tensor& vector, Index channels, Body body) {
+  require(vector.rank == 1 && vector.sizes[0] == channels, "expected one value for each channel");
+  if (vector.dtype == DType::kFloat32) return body(static_cast<float*>(vector.address), vector.strides[0]);
+  if (vector.dtype == DType::kFloat64) return body(static_cast<double*>(vector.address), vector.strides[0]);
+  require(vector.dtype == DType::kFloat16 || vector.dtype == DType::kBFloat16, "a tensor has the wrong dtype");
+  body(static_cast<uint16_t*>(vector.address), vector.strides[0]);
+}
+
+}  // namespace
+
+void read_channels(const Tensor& vector, Index channels, float* to) {
+  with_elements(vector, channels, [&](const auto* from, Index step) {
+    if constexpr (sizeof(*from) == 2) {
+      for_vectors(channels, [&](Index c, Index lanes) SB_LAMBDA {
+        Bits bits{};
+        for (Index i = 0; i < lanes; ++i) bits[i] = from[(c + i) * step];
+        store(to + c, from_bits(bits, vector.dtype == DType::kFloat16), lanes);
+      });
+    } else {
+      for (Index c = 0; c < channels; ++c) to[c] = from[c * step];
+    }
+  });
+}
+
+void write_channels(const Tensor& vector, Index channels, const float* from) {
+  with_elements(vector, channels, [&](auto* to, Index step) {
+    if constexpr (sizeof(*to) == 2) {
+      for_vectors(channels, [&](Index c, Index lanes) SB_LAMBDA {
+        const Bits bits = to_bits(load(from + c, lanes), vector.dtype == DType::kFloat16);
+        for (Index i = 0; i < lanes; ++i) to[(c + i) * step] = bits[i];
+      });
+    } else {
+      for (Index c = 0; c < channels; ++c) to[c * step] = from[c];
+    }
+  });
 }
 
 }  // namespace sb

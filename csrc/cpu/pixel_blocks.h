@@ -44,6 +44,10 @@ class PixelMap {
   Index channels_ = 0, pitch_ = 0;
 };
 
+// Copy one value for each channel, from and to a vector of any floating dtype and stride.
+void read_channels(const Tensor& vector, Index channels, float* to);
+void write_channels(const Tensor& vector, Index channels, const float* from);
+
 // How many pixels of this width make a block.
 inline Index block_pixels(Index channels) { return std::max<Index>(8, 1024 / channels); }
 

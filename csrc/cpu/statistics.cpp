@@ -1,6 +1,6 @@
 #include "cpu/statistics.h"
 
-#include "cpu/parallel.h"
+#include "cpu/pixel_blocks.h"
 
 namespace sb {
 
@@ -58,4 +58,29 @@ void Moments::write(float* mean, float* variance) const {
   for (size_t c = 0; c < mean_.size(); ++c) mean[c] = mean_[c], variance[c] = std::max(squares_[c] / count_, 0.0);
 }
 
+namespace {
+
+// Counts a batch, and moves the running mean and variance towards its own, the two rows of `statistics`.
+void track_statistics(const Tensor& statistics, const Tensor& mean, const Tensor& variance, const Tensor& batches,
+                      float momentum, float unbias) {
+  require(statistics.rank == 2 && statistics.sizes[0] == 2 && statistics.strides[1] == 1 &&
+              statistics.dtype == DType::kFloat32,
+          "expected 2×C statistics in fp32");
+  const Index channels = statistics.sizes[1];
+  const Scratch<> values(channels);
+  const auto move = [&](const Tensor& running, Index row, float factor) {
+    const float* const batch = static_cast<float*>(statistics.address) + row * statistics.strides[0];
+    read_channels(running, channels, values);
+    for (Index c = 0; c < channels; ++c) {  // as torch's `lerp_`, which is exact at both ends
+      const float target = batch[c] * factor, gap = target - values[c];
+      values[c] = momentum < 0.5f ? values[c] + momentum * gap : target - (1 - momentum) * gap;
+    }
+    write_channels(running, channels, values);
+  };
+  move(mean, 0, 1), move(variance, 1, unbias);
+  ++*batches.required().dense<int64_t>(1);
+}
+SB_KERNEL(track_statistics);
+
+}  // namespace
 }  // namespace sb

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steelblocks.layout import is_exporting
 from steelblocks.ops import norm_act
 from steelblocks.ops.conv import add_epilogue
+from steelblocks.ops.track import update
 
 
 def make_norm(channels: int) -> nn.BatchNorm2d:
@@ -35,11 +35,11 @@ def uses_batch(norm: Any) -> bool:
 
 def norm_tensors(norm: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Weight, bias, mean and variance for an operation; the last two are None where the batch's are to be used."""
-    if uses_batch(norm):
+    if norm.training or (mean := norm.running_mean) is None:
         return norm.weight, norm.bias, None, None
     if torch.is_grad_enabled():  # autograd saves them, and a training call may update them before backward
-        return norm.weight, norm.bias, norm.running_mean.clone(), norm.running_var.clone()
-    return norm.weight, norm.bias, norm.running_mean, norm.running_var
+        return norm.weight, norm.bias, mean.clone(), norm.running_var.clone()
+    return norm.weight, norm.bias, mean, norm.running_var
 
 
 def track(norm: Any, statistics: Tensor, count: int) -> None:
@@ -48,14 +48,11 @@ def track(norm: Any, statistics: Tensor, count: int) -> None:
         raise ValueError("BatchNorm expected more than 1 value per channel when training, got a single 1×1 map")
     if not (norm.training and norm.track_running_stats):
         return
-    batches = norm.num_batches_tracked.add_(1)
+    batches = norm.num_batches_tracked
     if count == 0:
-        return
-    running_mean, running_var = norm.running_mean, norm.running_var
-    mean, variance = statistics.to(running_mean.dtype)
-    momentum = batches.to(mean.dtype).reciprocal() if norm.momentum is None else norm.momentum
-    running_mean.lerp_(mean, momentum)
-    running_var.lerp_(variance * (count / (count - 1)), momentum)
+        batches.add_(1)
+    else:
+        update(statistics, norm.running_mean, norm.running_var, batches, norm.momentum, count / (count - 1))
 
 
 def is_foldable(norm: Any) -> bool:
@@ -76,18 +73,19 @@ def normalise(
     inputs: Sequence[Tensor], norms: Sequence[Any], activation: str = "none", skip: Tensor | None = None
 ) -> Tensor:
     """activation(Σ norm(input)) + skip, in one operation where a kernel can stand in for the modules."""
-    if not is_exporting() and all(is_fusable(norm) for norm in norms):
-        if any(x.dtype != inputs[0].dtype for x in inputs):  # under autocast, RepConv's third branch is not lowered
-            inputs = [x.float() for x in inputs]
-        first = inputs[0]
-        fused_skip = skip if skip is not None and (skip.dtype, skip.shape) == (first.dtype, first.shape) else None
-        tensors: list[Any] = [t for x, norm in zip(inputs, norms, strict=True) for t in (x, *norm_tensors(norm))]
-        options: dict[str, Any] = {"eps": [norm.eps for norm in norms], "activation": activation}
-        if norm_act.operation.backend(first) != "reference":
-            result, statistics = norm_act.operation(*tensors, fused_skip, **options)
-            for index, norm in enumerate(norms):
-                if uses_batch(norm):
-                    track(norm, statistics[index], first.numel() // first.shape[1])
-            return result if skip is None or skip is fused_skip else result + skip
-    total, *others = [norm(x) for x, norm in zip(inputs, norms, strict=True)]
-    return add_epilogue(sum(others, total), activation, skip)
+    if norm_act.operation.backend(inputs[0]) == "reference" or not all(map(is_fusable, norms)):
+        total, *others = [norm(x) for x, norm in zip(inputs, norms, strict=True)]
+        return add_epilogue(sum(others, total), activation, skip)
+    if len({x.dtype for x in inputs}) > 1:  # under autocast, RepConv's third branch is not lowered
+        inputs = [x.float() for x in inputs]
+    first = inputs[0]
+    fused_skip = skip if skip is not None and (skip.dtype, skip.shape) == (first.dtype, first.shape) else None
+    tensors: list[Tensor | None] = []
+    for x, norm in zip(inputs, norms, strict=True):
+        tensors += x, *norm_tensors(norm)
+    eps = [norm.eps for norm in norms]
+    result, statistics = norm_act.operation(*tensors, fused_skip, eps=eps, activation=activation)
+    for index, given_mean in enumerate(tensors[3::5]):
+        if given_mean is None:
+            track(norms[index], statistics[index], first.numel() // first.shape[1])
+    return result if skip is None or skip is fused_skip else result + skip

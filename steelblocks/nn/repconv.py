@@ -31,10 +31,11 @@ class RepConv(nn.Module):
         return via_channels_last(self._run_branches, x, skip)
 
     def _run_branches(self, x: Tensor, skip: Tensor | None) -> Tensor:
-        inputs, norms = [convolve(self.dense.conv, x), convolve(self.point.conv, x)], [self.dense.bn, self.point.bn]
-        if self.identity is not None:
+        dense, point, identity = self.dense, self.point, self.identity
+        inputs, norms = [convolve(dense.conv, x), convolve(point.conv, x)], [dense.bn, point.bn]
+        if identity is not None:
             inputs.append(x)
-            norms.append(self.identity)
+            norms.append(identity)
         return normalise(inputs, norms, "silu", skip)
 
     def can_merge(self) -> bool:

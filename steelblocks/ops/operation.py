@@ -13,7 +13,8 @@ A back end's module for the operation has two functions (only the first, if `sup
 and layout; they are converted here. No kernel sees fp64, or a first tensor without elements.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from steelblocks import backends
 from steelblocks.layout import in_format_of, is_exporting, memory_format
 
 Tensors = Sequence[Tensor | None]
+Options = dict[str, Any]
 
 _LIBRARY = torch.library.Library("steelblocks", "DEF")
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -41,12 +43,21 @@ def _observed(tensors: Tensors) -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or not _PLAIN_TYPES.issuperset(map(type, tensors))
 
 
-def _on_current_device(x: Tensor) -> bool:
+def is_plain_call(tensors: Tensors) -> bool:
+    """True if no compiler, exporter, transform or observer needs to see what is done to these tensors."""
+    return not (torch.compiler.is_compiling() or is_exporting() or is_transformed() or _observed(tensors))
+
+
+def on_current_device(x: Tensor) -> bool:
     return not x.is_cuda or x.get_device() == torch.cuda.current_device()
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and True in [t is not None and t.requires_grad for t in tensors]
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def no_grad_needed(backend: str, *tensors: Tensor | None, **options: Any) -> bool:
@@ -56,7 +67,7 @@ def no_grad_needed(backend: str, *tensors: Tensor | None, **options: Any) -> boo
 
 def autocast(x: Tensor) -> Tensor:
     """`x` as autocast would hand it to a convolution."""
-    device = x.device.type
+    device = backends.device_type(x)
     if device in ("cpu", "cuda") and torch.is_autocast_enabled(device) and x.dtype in _KERNEL_DTYPES:
         return x.to(torch.get_autocast_dtype(device))
     return x
@@ -95,7 +106,7 @@ class Operation:
         )
         forward, backward = getattr(torch.ops.steelblocks, name), getattr(torch.ops.steelblocks, f"{name}_backward")
         self.forward_op, self.backward_op = forward.default, backward.default
-        _LIBRARY.impl(name, self._forward, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, self._forward_registered, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, self._differentiable, "Autograd")
         _LIBRARY.impl(f"{name}_backward", self._backward, "CompositeExplicitAutograd")
         torch.library.register_fake(self.forward_op, self._forward_fake, lib=_LIBRARY)
@@ -112,67 +123,76 @@ class Operation:
             for operator, formula in self._flop_formulas.items():
                 registry.setdefault(operator, formula)
 
-    def backend(self, first: Tensor, *others: Tensor | None, **options: Any) -> str:
+    def backend(self, *tensors: Tensor | None, **options: Any) -> str:
         """The back end that would serve this call."""
+        return self._choose(tensors, options)
+
+    # On small maps a call's time is Python's, so the private methods pass the tensors and options on without unpacking.
+    def _choose(self, tensors: Sequence[Any], options: Options) -> str:
+        first = tensors[0]
         if first.dtype not in _KERNEL_DTYPES or is_exporting() or is_transformed() or first.numel() == 0:
             return "reference"
-        for name in backends.candidates(backends.choice.name, "cpu" if first.is_cpu else first.device.type, self.name):
-            if self.supports is None or self.supports(name, first, *others, **options):
+        for name in backends.candidates(backends.choice.name, backends.device_type(first), self.name):
+            if self.supports is None or self.supports(name, *tensors, **options):
                 return name
         return "reference"
 
-    def __call__(self, first: Tensor, *others: Tensor | None, **options: Any) -> list[Tensor]:
-        backend = self.backend(first, *others, **options)
+    def __call__(self, *tensors: Any, **options: Any) -> list[Tensor]:
+        backend = self._choose(tensors, options)
         if backend == "reference":
-            result, *statistics = self.reference(first, *others, **options)
-            return [in_format_of(result, first) if self.keeps_format else result, *statistics]
-        tensors = [first, *others]
+            result, *statistics = self.reference(*tensors, **options)
+            return [in_format_of(result, tensors[0]) if self.keeps_format else result, *statistics]
         if torch.compiler.is_compiling():
-            return self.forward_op(tensors, backend, **options)
+            return self.forward_op(list(tensors), backend, **options)
         if _observed(tensors):
             self._tell_flop_counters()
-            return self.forward_op(tensors, backend, **options)
+            return self.forward_op(list(tensors), backend, **options)
         if needs_grad(*tensors):
-            return list(_Function.apply(self, self._forward, backend, options, *tensors))
-        return self._forward(tensors, backend, **options)
+            return list(_Function.apply((self, self._forward, backend, options), *tensors))
+        return self._forward(tensors, backend, options)
 
-    def _forward(self, tensors: Sequence[Any], backend: str, **options: Any) -> list[Tensor]:
+    def _forward(self, tensors: Sequence[Any], backend: str, options: Options) -> list[Tensor]:
         first = tensors[0]
-        if not _on_current_device(first):
+        if not on_current_device(first):
             with torch.cuda.device_of(first):
-                return self._forward(tensors, backend, **options)
+                return self._forward(tensors, backend, options)
         outputs = backends.kernels_of(backend, self.name).forward(*tensors, **options)
         result, layout = outputs[0], memory_format(first)
         if self.keeps_format and (result.dtype != first.dtype or not result.is_contiguous(memory_format=layout)):
             outputs[0] = result.to(first.dtype, memory_format=layout, copy=True)
         return outputs
 
+    def _forward_registered(self, tensors: Tensors, backend: str, **options: Any) -> list[Tensor]:
+        return self._forward(tensors, backend, options)
+
     def _forward_fake(self, tensors: Tensors, backend: str, **options: Any) -> list[Tensor]:
         return self.outputs(*tensors, **options)
 
-    def _differentiable(self, tensors: Tensors, backend: str, **options: Any) -> list[Tensor]:
-        def below_autograd(*args: Any, **kwargs: Any) -> list[Tensor]:
-            with torch._C._AutoDispatchBelowAutograd():
-                return self.forward_op(*args, **kwargs)
+    def _below_autograd(self, tensors: Tensors, backend: str, options: Options) -> list[Tensor]:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.forward_op(list(tensors), backend, **options)
 
+    def _differentiable(self, tensors: Tensors, backend: str, **options: Any) -> list[Tensor]:
         if needs_grad(*tensors):
-            return list(_Function.apply(self, below_autograd, backend, options, *tensors))
-        return below_autograd(tensors, backend, **options)
+            return list(_Function.apply((self, self._below_autograd, backend, options), *tensors))
+        return self._below_autograd(tensors, backend, options)
 
     def _kernel_gradients(
+        self, grad: Tensor, extras: Tensors, needs: Sequence[bool], tensors: Tensors, backend: str, options: Options
+    ) -> Iterator[Tensor]:
+        if not on_current_device(grad):
+            with torch.cuda.device_of(grad):
+                return self._kernel_gradients(grad, extras, needs, tensors, backend, options)
+        grads = backends.kernels_of(backend, self.name).backward(grad, extras, needs, *tensors, **options)
+        return itertools.compress(grads, needs)
+
+    def _backward(
         self, grad: Tensor, extras: Tensors, needs: Sequence[bool], tensors: Tensors, backend: str, **options: Any
     ) -> list[Tensor]:
-        if not _on_current_device(grad):
-            with torch.cuda.device_of(grad):
-                return self._kernel_gradients(grad, extras, needs, tensors, backend, **options)
-        grads = backends.kernels_of(backend, self.name).backward(grad, extras, needs, *tensors, **options)
-        return [g for g, need in zip(grads, needs, strict=True) if need]
-
-    def _backward(self, grad: Tensor, *args: Any, **options: Any) -> list[Tensor]:
         """The gradients asked for, each laid out as the fake promises and in memory of its own."""
         results, seen = [], {grad.untyped_storage().data_ptr()}
-        promised = self._backward_fake(grad, *args)
-        for actual, like in zip(self._kernel_gradients(grad, *args, **options), promised, strict=True):
+        args = grad, extras, needs, tensors, backend
+        for actual, like in zip(self._kernel_gradients(*args, options), self._backward_fake(*args), strict=True):
             storage = actual.untyped_storage().data_ptr()
             fits = (actual.dtype, actual.stride(), actual.storage_offset()) == (like.dtype, like.stride(), 0)
             results.append(actual if fits and storage not in seen else like.copy_(actual))
@@ -185,7 +205,7 @@ class Operation:
         return [torch.empty_like(t) for t, need in zip(tensors, needs, strict=True) if need]
 
     def _reference_gradients(
-        self, grad: Tensor, needs: Sequence[bool], tensors: Sequence[Any], options: dict[str, Any]
+        self, grad: Tensor, needs: Sequence[bool], tensors: Sequence[Any], options: Options
     ) -> Sequence[Tensor]:
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
@@ -200,15 +220,10 @@ class Operation:
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        operation: Operation,
-        run: Callable[..., list[Tensor]],
-        backend: str,
-        options: dict[str, Any],
-        *tensors: Tensor | None,
+        ctx: Any, call: tuple[Operation, Callable[..., list[Tensor]], str, Options], *tensors: Tensor | None
     ) -> tuple[Tensor, ...]:
-        result, *extras = run(list(tensors), backend, **options)
-        ctx.call = operation, backend, options
+        _, run, backend, options = ctx.call = call
+        result, *extras = run(tensors, backend, options)
         ctx.save_for_backward(*tensors, *extras)
         ctx.mark_non_differentiable(*extras)
         ctx.set_materialize_grads(False)
@@ -218,8 +233,8 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        operation, backend, options = ctx.call
-        needs, saved = ctx.needs_input_grad[4:], ctx.saved_tensors
+        operation, _run, backend, options = ctx.call
+        needs, saved = ctx.needs_input_grad[1:], ctx.saved_tensors
         tensors, extras = saved[: len(needs)], saved[len(needs) :]
         if torch.is_grad_enabled() or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(grad):
             grads = operation._reference_gradients(grad, needs, tensors, options)
@@ -227,6 +242,6 @@ class _Function(torch.autograd.Function):
             operation._tell_flop_counters()
             grads = operation.backward_op(grad, extras, needs, tensors, backend, **options)
         else:
-            grads = operation._kernel_gradients(grad, extras, needs, tensors, backend, **options)
+            grads = operation._kernel_gradients(grad, extras, needs, tensors, backend, options)
         remaining = iter(grads)
-        return None, None, None, None, *(next(remaining) if need else None for need in needs)
+        return None, *[next(remaining) if need else None for need in needs]

@@ -105,6 +105,19 @@ def test_statistics_of_a_large_mean(instruction_set):
     assert errors[0] <= max(errors[1], 3e-7)
 
 
+@pytest.mark.parametrize("momentum", [0.1, 0.9])
+@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float16, 2**-10), (torch.bfloat16, 2**-7)])
+def test_a_norm_in_half_precision(instruction_set, dtype, rounding, momentum):
+    norm, x = nn.BatchNorm2d(21, momentum=momentum).to(dtype), feature_map(2, 21, 3, 4, dtype=dtype, mean=1)
+    norm.weight.data = torch.randn(21, 2, dtype=dtype)[:, 0]
+    oracle, version = copy.deepcopy(norm).double(), norm.running_var._version
+    for training in (True, False):
+        actual = normalise([x], [norm.train(training)])
+        expected = oracle.train(training)(x.double())
+        assert_all_close([actual, *norm.buffers()], [expected, *oracle.buffers()], 2 * rounding)
+    assert norm.running_var._version > version
+
+
 def test_one_value_per_channel_is_refused_in_training():
     with pytest.raises(ValueError, match="more than 1 value per channel"):
         ConvBnAct(2, 2)(torch.ones(1, 2, 1, 1))
