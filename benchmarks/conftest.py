@@ -7,6 +7,7 @@ import torch
 
 from benchmarks.report import Report
 from steelblocks.bench import machine
+from steelblocks.cli._memory import keep_freed_memory
 
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
 
@@ -29,8 +30,26 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: "steady_allocator" in item.fixturenames)
 
 
+@pytest.fixture(scope="session")
+def steady_allocator():
+    """Page faults otherwise move a ratio by up to a third."""
+    keep_freed_memory()
+
+
 @pytest.fixture
-def record(benchmark, request):
+def record_times(request):
+    """Adds a contender's checked times at a case to the report."""
+
+    def record_times(case, contender, seconds, error, saved_bytes=None):
+        report = request.config.stash[REPORT]
+        report.add(case, contender, seconds, error, saved_bytes)
+        report.write(request.config.getoption("results"))  # a run that is cut short keeps what it has
+
+    return record_times
+
+
+@pytest.fixture
+def record(benchmark, record_times):
     """Times a step that has been checked, as one contender's turn at a case."""
 
     def record(case, contender, step, error, saved_bytes=None):
@@ -44,9 +63,7 @@ def record(benchmark, request):
         rounds = int(SECONDS_PER_TURN * calls / (time.perf_counter() - start))
         benchmark.group = case.name
         benchmark.pedantic(step, rounds=max(rounds, 2))
-        report = request.config.stash[REPORT]
-        report.add(case, contender, benchmark.stats.stats.data, error, saved_bytes)
-        report.write(request.config.getoption("results"))  # a run that is cut short keeps what it has
+        record_times(case, contender, benchmark.stats.stats.data, error, saved_bytes)
 
     return record
 

@@ -5,10 +5,20 @@ import importlib
 import torch
 
 import steelblocks
+from benchmarks.report import OURS
 from steelblocks.bench.measure import fastest
 from tests.plain.folding import fold_batch_norms
 
 FORMATS = (torch.channels_last, torch.contiguous_format)
+# torch's channels-last BatchNorm loses digits on large maps, and torchvision holds coordinates in half precision.
+PEER_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.1}
+
+
+def check(workload, contender, answer):
+    """A peer's result shows that it does the same work; its gradients are autograd's own."""
+    if contender == OURS:
+        return workload.check(answer)
+    return workload.check(answer[:1], (PEER_TOLERANCES[workload.dtype], 0.0))
 
 
 def plain_block(workload):

@@ -3,9 +3,8 @@
 import functools
 
 import pytest
-import torch
 
-from benchmarks.peers import PEERS
+from benchmarks.peers import PEERS, check
 from benchmarks.report import OURS
 from steelblocks.bench import machine
 from steelblocks.bench.cases import cases
@@ -13,8 +12,6 @@ from steelblocks.bench.measure import SavedMemory
 from steelblocks.bench.workload import Workload
 
 DEVICE = machine.default_device()
-# torch's channels-last BatchNorm loses digits on large maps, and torchvision holds coordinates in half precision.
-PEER_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.1}
 
 workload_of = functools.lru_cache(maxsize=1)(Workload)
 
@@ -29,8 +26,4 @@ def test_block(case, contender, record):
     saved = SavedMemory()
     with saved:
         answer = step()
-    if contender == OURS:
-        error = workload.check(answer)
-    else:  # a peer's result shows that it does the same work; its gradients are autograd's own
-        error = workload.check(answer[:1], (PEER_TOLERANCES[workload.dtype], 0.0))
-    record(case, contender, step, error, saved.bytes)
+    record(case, contender, step, check(workload, contender, answer), saved.bytes)

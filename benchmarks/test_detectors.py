@@ -4,18 +4,15 @@ The contenders take turns, with an allocator that keeps its pages.
 """
 
 import copy
-import ctypes
 import functools
-import platform
 
 import pytest
 import torch
 
+from benchmarks.detectors import CLASSES, DEVICE, ON_GPU, OUTPUT_TOLERANCE, checked_inference, deployed, detector
 from benchmarks.peers import FORMATS
 from benchmarks.report import OURS
 from benchmarks.yolo_peers import INFERENCE_PEERS, ultralytics_training
-from steelblocks import create_model, deploy
-from steelblocks.bench import machine
 from steelblocks.bench.cases import Case
 from steelblocks.bench.measure import fastest
 from steelblocks.bench.workload import exact_reference, relative_error, waiting
@@ -25,34 +22,16 @@ from steelblocks.harness.learner import Learner
 from steelblocks.harness.loss import detection_loss
 from steelblocks.harness.processes import Processes
 from steelblocks.harness.recipe import Recipe
-from tests.weights import as_if_trained
 
-DEVICE = machine.default_device()
-ON_GPU = DEVICE.type == "cuda"
-TURNS, CLASSES, BATCH_SIZE, TRAINING_SIDE = 3, 6, 32, 640 if ON_GPU else 224
+TURNS, BATCH_SIZE, TRAINING_SIDE = 3, 32, 640 if ON_GPU else 224
 # Rounding moves maxima and the assignment of boxes, so the gradient agrees less closely than the output does.
 # Rounding each layer to fp16 moves the LLR gradient by 0.3; an unrelated direction is 1.4 away.
-OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = (0.1, 0.7) if ON_GPU else (1e-3, 5e-2)
+GRADIENT_TOLERANCE = 0.7 if ON_GPU else 5e-2
 
 # Speed-ups over Ultralytics: on a CPU in inference, over its ONNX export and in training; then over its CUDA graph.
 TARGETS = {"yolo11n": (1.4, 1.0, 1.3, 1.3), "efas-yolo-n": (1.4, None, 1.2, 1.3), "yolo11n-llr": (1.1, None, 1.0, 1.0)}
 
 pytestmark = pytest.mark.usefixtures("steady_allocator")
-
-
-@pytest.fixture(scope="module")
-def steady_allocator():
-    """As MALLOC_TRIM_THRESHOLD_ and MALLOC_MMAP_MAX_ would: page faults otherwise move a ratio by up to a third."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, mallopt = -1, -4, ctypes.CDLL(None).mallopt
-        assert mallopt(trim_threshold, -1)
-        assert mallopt(mmap_max, 0)
-
-
-@functools.cache
-def detector(name):
-    torch.manual_seed(0)
-    return as_if_trained(create_model(name, CLASSES), torch.rand(2, 3, 160, 160))
 
 
 def turns(mode):
@@ -73,36 +52,14 @@ def model_name(case, contender):
     return case.label if contender == OURS else "yolo11n"
 
 
-def ours(model, images):
-    deployed = deploy(model)
-    return torch.inference_mode()(lambda: [deployed(images)])
-
-
 @functools.cache
-def checked_inference(name, contender, shape):
-    model = detector(name)
-    on_device = copy.deepcopy(model).to(DEVICE)
-    # LWGA's unpooling jumps where two maxima tie to within rounding, as they do somewhere in about one image of three.
-    for _ in range(5):
-        images = torch.rand(shape, device=DEVICE).contiguous(memory_format=torch.channels_last)
-        with exact_reference(), torch.no_grad():
-            expected = on_device(images)
-        step = waiting(
-            ours(on_device, images) if contender == OURS else INFERENCE_PEERS[contender](model, images), DEVICE
-        )
-        for _ in range(3):  # by then, any graph has been captured
-            (answer,) = step()
-        parts = [2, 2, CLASSES]  # centres, sizes and scores differ in scale
-        error = max(map(relative_error, answer.split(parts, 1), expected.split(parts, 1)))
-        if error <= OUTPUT_TOLERANCE or not model.config["lwga"]:
-            break
-    assert error <= OUTPUT_TOLERANCE
-    return step, error
+def inference_step(name, contender, shape):
+    return checked_inference(detector(name), deployed if contender == OURS else INFERENCE_PEERS[contender], shape)
 
 
 @pytest.mark.parametrize(("case", "contender"), list(turns("deployed")))
 def test_inference(case, contender, record):
-    record(case, contender, *checked_inference(model_name(case, contender), contender, case.shape))
+    record(case, contender, *inference_step(model_name(case, contender), contender, case.shape))
 
 
 @functools.cache

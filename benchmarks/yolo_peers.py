@@ -10,7 +10,7 @@ from benchmarks.peers import onnx_step
 from steelblocks.harness.images import to_input
 
 
-def _model(ours):
+def as_ultralytics(ours):
     tasks = pytest.importorskip("ultralytics.nn.tasks")
     model = tasks.DetectionModel("yolo11n.yaml", nc=ours.config["num_classes"], verbose=False)
     model.load_state_dict(ours.state_dict())
@@ -18,7 +18,7 @@ def _model(ours):
 
 
 def _fused(ours):
-    return _model(ours).eval().fuse(verbose=False).requires_grad_(False)
+    return as_ultralytics(ours).eval().fuse(verbose=False).requires_grad_(False)
 
 
 def ultralytics(ours, images):
@@ -57,7 +57,7 @@ INFERENCE_PEERS = {peer.__name__: peer for peer in (ultralytics, ultralytics_gra
 
 def ultralytics_training(ours, batch, device, memory_format):
     """What its trainer does with a loaded batch, at a learning rate of 0: the step, the model and its optimiser."""
-    model = _model(ours).to(device, memory_format=memory_format).train()
+    model = as_ultralytics(ours).to(device, memory_format=memory_format).train()
     from ultralytics.cfg import get_cfg
     from ultralytics.utils.torch_utils import ModelEMA
 
