@@ -21,7 +21,7 @@ from steelblocks.backends import BackendUnavailableError
 
 EXTRAS = {
     "export": ("onnx", "onnxruntime", "onnxscript"),
-    "train": ("torchvision", "cv2", "PIL", "pycocotools", "safetensors", "rich", "scipy", "matplotlib", "yaml"),
+    "train": ("cv2", "PIL", "pycocotools", "safetensors", "rich", "scipy", "matplotlib", "yaml"),
 }
 
 
