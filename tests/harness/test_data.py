@@ -338,6 +338,10 @@ def test_coco_boxes_in_fractions_are_not_read_as_specks(tmp_path):
     assert "is in fractions" in problem
 
 
-def test_an_orphan_label_with_a_bad_row_is_reported(tmp_path):
-    put(write_set(tmp_path, "YOLO") / "labels" / "train" / "gone.txt", "0 0.5 0.5 0.1 0.1\n7 0.5 0.5 0.1 0.1")
-    assert kinds(read_dataset(tmp_path)) == {"orphan label": 1}
+@pytest.mark.parametrize("content", ["0 0.5 0.5 0.1 0.1\n7 0.5 0.5 0.1 0.1", "pit 0,5 0,5", "0".encode("utf-16")])
+def test_an_orphan_label_with_a_bad_row_is_reported_and_other_text_is_not(tmp_path, content):
+    labels = write_set(tmp_path, "YOLO") / "labels" / "train"
+    put(labels / "gone.txt", content)
+    for other in (labels / "classes.txt", labels / "README.txt", labels / "train.txt", tmp_path / "notes.txt"):
+        put(other, "pit\nscratch\n")
+    assert [(p.where, p.kind) for p in read_dataset(tmp_path).problems] == [(labels / "gone.txt", "orphan label")]

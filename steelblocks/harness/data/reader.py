@@ -54,23 +54,13 @@ def read_dataset(source: str | os.PathLike[str]) -> Dataset:
             f"{source}: found no usable boxes in VOC, YOLO or COCO form" + (f" ({cause})" if cause else "")
         )
 
-    given: dict[str, set[Path]] = defaultdict(set)
     label_files = {annotation.path for annotation in pairs.values()}
     places = labels.splits or splits.find_lists((path for path in files if path not in label_files), problems)
-    for name, entries in places.items():
-        for place in entries:
-            given[name].update(splits.listed_images(place, images, index, problems))
-    if "trainval" in given:
-        given["train"] = given.pop("trainval") - given["val"]
+    given = splits.from_places(places, images, index, problems)
     if not any(given.values()):
-        # A folder that holds every image divides nothing, so `line test 3` is not taken for a split.
-        shared = Path(os.path.commonpath([path.parent for path in pairs])).parts[len(root.parts) :]
-        outer = [name for name in shared if name.lower().rstrip("0123456789") in splits.SPLIT_NAMES]
-        for path, annotation in pairs.items():
-            inner = path.parts[len(root.parts) + len(shared) : -1]
-            names = [*outer, *inner, annotation.path.stem if labels.format == "COCO" else ""]
-            if split := splits.split_named_in(names):
-                given[split].add(path)
+        given = splits.from_names(
+            root, {path: pairs[path].path.stem if labels.format == "COCO" else "" for path in pairs}
+        )
     divided = splits.complete(samples, given, problems)
     problems += splits.find_repeats(divided)
     return Dataset(folders, labels.format, classes, len(images), samples, divided, problems)
@@ -157,11 +147,20 @@ def _read_text_labels(files: list[Path], description: yolo.Description | None, i
         if labels.classes and labels.classes != names:
             raise ValueError(f"{name_files[0]} and {path} name different classes")
         labels.classes = names
-    for path in _with_suffix(files, ".txt"):
-        annotation = yolo.read_yolo(path, labels.classes or None)
-        # Lists, notes and class names are text files too.
-        if stem(path.name) in index.named or annotation.boxes or (not annotation.error and "labels" in path.parts[-3:]):
-            labels.annotations.append(annotation)
+    texts = [yolo.read_yolo(path, labels.classes or None) for path in _with_suffix(files, ".txt")]
+
+    def is_label(text: Annotation) -> bool:
+        """Lists, notes and class names are text files too."""
+        path = text.path
+        return stem(path.name) in index.named or bool(text.boxes) or (not text.error and "labels" in path.parts[-3:])
+
+    def is_broken_label(path: Path) -> bool:
+        """For a file with neither an image nor a row that could be read."""
+        known = path in name_files or splits.list_name(path) or path.stem.lower().startswith(("readme", "licen"))
+        return path.parent in label_folders and not known
+
+    label_folders = {text.path.parent for text in texts if is_label(text)}
+    labels.annotations = [text for text in texts if is_label(text) or (text.error and is_broken_label(text.path))]
     return labels
 
 

@@ -1,6 +1,7 @@
 """Which images are for training, validation and testing."""
 
 import hashlib
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -24,7 +25,7 @@ def split_words(name: str) -> list[str]:
     return [word for word in re.split(r"[\W_]+", name.lower()) if word.rstrip("0123456789") in SPLIT_NAMES]
 
 
-def split_named_in(names: Iterable[str]) -> str | None:
+def _split_named_in(names: Iterable[str]) -> str | None:
     """The split of the last name that stands for exactly one."""
     for name in reversed(list(names)):
         if len(words := split_words(name)) == 1:
@@ -32,13 +33,18 @@ def split_named_in(names: Iterable[str]) -> str | None:
     return None
 
 
+def list_name(path: Path) -> str | None:
+    """The split, or "trainval", that a file such as `train.txt` or `2007_val.txt` lists."""
+    match = re.fullmatch(r"(?:\d+_)?([a-z]+)\d*(?:_list)?\.txt", path.name.lower())
+    return (SPLIT_NAMES | {"trainval": "trainval"}).get(match[1]) if match else None
+
+
 def find_lists(files: Iterable[Path], problems: list[Problem]) -> dict[str, list[Path]]:
-    """Files such as `train.txt` and `2007_val.txt`, from one folder. VOC's own `ImageSets/Main` comes first."""
+    """The lists of one folder. VOC's own `ImageSets/Main` comes first."""
     folders: dict[Path, dict[str, list[Path]]] = defaultdict(dict)
     for path in files:
-        match = re.fullmatch(r"(?:\d+_)?([a-z]+)\d*(?:_list)?\.txt", path.name.lower())
-        if match and (match[1] in SPLIT_NAMES or match[1] == "trainval"):
-            folders[path.parent].setdefault(SPLIT_NAMES.get(match[1], match[1]), []).append(path)
+        if name := list_name(path):
+            folders[path.parent].setdefault(name, []).append(path)
     if not folders:
         return {}
     chosen, *others = sorted(folders, key=lambda folder: (folder.name.lower() != "main", len(folder.parts)))
@@ -49,7 +55,7 @@ def find_lists(files: Iterable[Path], problems: list[Problem]) -> dict[str, list
     return lists
 
 
-def listed_images(place: Path, images: list[Path], index: ImageIndex, problems: list[Problem]) -> list[Path]:
+def _listed_images(place: Path, images: list[Path], index: ImageIndex, problems: list[Problem]) -> list[Path]:
     """The images in a folder, or those that a list names by their stems or by paths that may be long dead."""
     if place.is_dir():
         return [path for path in images if path.parts[: len(place.parts)] == place.parts]
@@ -67,6 +73,31 @@ def listed_images(place: Path, images: list[Path], index: ImageIndex, problems: 
     if missing:
         problems.append(Problem(place, "missing image", f"{len(missing)} entries name no image, from {missing[0]}"))
     return found
+
+
+def from_places(
+    places: dict[str, list[Path]], images: list[Path], index: ImageIndex, problems: list[Problem]
+) -> dict[str, set[Path]]:
+    """Each split's images, from its folders and lists."""
+    given = {
+        name: {image for place in entries for image in _listed_images(place, images, index, problems)}
+        for name, entries in places.items()
+    }
+    if "trainval" in given:
+        given["train"] = given.pop("trainval") - given.get("val", set())
+    return given
+
+
+def from_names(root: Path, images: dict[Path, str]) -> dict[str, set[Path]]:
+    """Each split's images, by the names of their folders below `root`, and by the name that each comes with."""
+    # A folder that holds every image divides nothing, so `line test 3` is not taken for a split.
+    shared = Path(os.path.commonpath([path.parent for path in images])).parts[len(root.parts) :]
+    outer = [name for name in shared if name.lower().rstrip("0123456789") in SPLIT_NAMES]
+    given = defaultdict(set)
+    for path, name in images.items():
+        if split := _split_named_in([*outer, *path.parts[len(root.parts) + len(shared) : -1], name]):
+            given[split].add(path)
+    return given
 
 
 def deal(samples: list[Sample], names: list[str]) -> dict[str, list[Sample]]:
