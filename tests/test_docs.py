@@ -1,13 +1,21 @@
-"""The manual's examples run, its commands parse, and its links lead somewhere."""
+"""The manual's examples run, its commands run or parse, and its links lead somewhere."""
 
+import json
 import re
 import shlex
+import subprocess
 import textwrap
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import torch
 
-from steelblocks.cli import build_parser
+import steelblocks
+from steelblocks.cli import build_parser, main
+from steelblocks.harness import train
+from steelblocks.models import Switches
+from tests.harness.sets import picture, put, write_set
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -33,7 +41,12 @@ def commands(page):
 
 def links(page):
     prose = re.sub(r"`[^`]*`", "", FENCE.sub("", page.read_text(encoding="utf-8")))
-    return re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
+    return re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)", prose)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text(encoding="utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def pages_with(find):
@@ -56,6 +69,43 @@ def test_commands_parse(page):
             assert parser.parse_args(arguments).command == arguments[0]
 
 
+def test_commands_run_in_the_manuals_order(tmp_path, monkeypatch):
+    """On a few small pictures, for one epoch."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(train, "plot_history", lambda *_: None)
+    monkeypatch.setattr(train, "plot_scores", lambda *_: None)
+    for name in ("DATA", "NEW-DATA", "NEU-DET"):
+        for path in write_set(Path(name)).glob("xml/*"):
+            put(path, path.read_text().replace(">pit<", ">patches<").replace(">scratch<", ">scratches<"))
+    for name in ("scratch.png", "new-images/a.png"):
+        put(Path(name), picture(0)[0])
+    pages = ("data", "training", "predicting", "pretrained", "checkpoints", "integrations")
+    for arguments in dict.fromkeys(tuple(words) for name in pages for words in commands(ROOT / f"docs/{name}.md")):
+        short = ["--epochs", "1", "--image-size", "64", "--learning-rate", "0"] if arguments[0] == "train" else []
+        assert main([*arguments, *short]) == 0, arguments
+    assert json.loads(Path("runs/mine/run.json").read_text())["weights"] == "neu-det"
+    tuned, shipped = steelblocks.load("runs/mine/last.safetensors"), steelblocks.load("neu-det")
+    torch.testing.assert_close(tuned.model[1].conv.weight, shipped.model[1].conv.weight)
+
+
+@pytest.mark.parametrize(("loop", "count"), [(0, 8), (1, 17)])
+def test_the_experiments_loops_give_each_model_and_seed_a_folder(loop, count):
+    script = 'steelblocks() { echo "$@"; }\n' + blocks(ROOT / "docs/experiments.md", "sh")[loop]
+    lines = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, check=True).stdout.splitlines()
+    *runs, comparison = map(build_parser().parse_args, map(str.split, lines))
+    assert len({run.out for run in runs}) == len(runs) == 5 * count
+    assert all(run.out.match(str(*comparison.runs)) for run in runs)
+    configs = set()
+    for run in runs[:count]:
+        switches = {s.name: getattr(run, s.name) for s in fields(Switches) if getattr(run, s.name) is not None}
+        with torch.device("meta"):
+            configs.add(json.dumps(steelblocks.create_model(run.name, **switches).config))
+    assert len(configs) == count
+
+
 @pages_with(links)
 def test_links_exist(page):
-    assert [link for link in links(page) if not (page.parent / link).exists()] == []
+    for file, anchor in links(page):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)

@@ -7,12 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import steelblocks
 from steelblocks import weights
 from steelblocks.cli import main
-from steelblocks.harness import train as training
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from tests.harness.sets import write_set
 
@@ -50,22 +48,6 @@ def test_a_users_file_of_the_same_name_wins_and_a_folder_does_not(tmp_path, monk
     assert "shipped" not in capsys.readouterr().err
     assert main(["predict", picture]) == 0
     assert "shipped" in capsys.readouterr().err
-
-
-def test_export_takes_the_name(tmp_path):
-    assert main(["export", "--weights", "neu-det", "--out", str(tmp_path / "copy.safetensors")]) == 0
-    copied, shipped = (steelblocks.load(path).state_dict() for path in (tmp_path / "copy.safetensors", weights.FILE))
-    torch.testing.assert_close(copied, shipped, rtol=0, atol=0)
-
-
-def test_train_starts_from_it_and_records_its_name(tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "plot_history", lambda *_: None)
-    monkeypatch.setattr(training, "plot_scores", lambda *_: None)
-    options = ["--weights", "neu-det", "--epochs", "1", "--image-size", "64", "--learning-rate", "0", "--device", "cpu"]
-    assert main(["train", str(write_set(tmp_path / "data")), "--out", str(tmp_path / "run"), *options]) == 0
-    assert json.loads((tmp_path / "run/run.json").read_text())["weights"] == "neu-det"
-    tuned, shipped = steelblocks.load(tmp_path / "run/last.safetensors"), steelblocks.load("neu-det")
-    torch.testing.assert_close(tuned.model[1].conv.weight, shipped.model[1].conv.weight)
 
 
 def test_it_scores_what_its_card_says(real_data, capsys):
