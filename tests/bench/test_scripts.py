@@ -1,12 +1,16 @@
 """The parts of benchmarks/ that would give a wrong figure without failing."""
 
+from xml.etree import ElementTree
+
 import pytest
 import torch
 
-from benchmarks import ablations
+from benchmarks import ablations, chart
 from benchmarks.commands import Prediction
 from benchmarks.detectors import checked_inference, deployed
+from benchmarks.report import OURS, Report
 from steelblocks import create_model
+from steelblocks.bench.cases import cases
 from steelblocks.bench.workload import WrongResultError
 
 
@@ -29,3 +33,18 @@ def test_a_command_s_detections_are_held_to_the_reference(tmp_path):
     assert prediction.error(best) == 0
     assert prediction.error([rows + torch.tensor([0.01, 0, 0, 0, 0]) for rows in best]) > 1e-3
     assert prediction.error([rows * torch.tensor([1, 1, 1, 1, 0.99]) for rows in best]) > 1e-3
+
+
+def test_the_chart_shows_the_latest_speed_ups_of_a_report(tmp_path, monkeypatch):
+    cpu, paths = torch.device("cpu"), [tmp_path / name for name in ("old.json", "new.json", "chart.svg")]
+    case = next(case for case in cases(cpu) if case.name == "deform_dw5-inference")
+    for path, seconds in zip(paths, (1, 2), strict=False):
+        report = Report(cpu)
+        for contender, time in ((OURS, seconds), ("plain", 50), ("onnxruntime", 3)):
+            report.add(case, contender, [time], 0.0, 0)
+        report.write(path)
+    monkeypatch.setattr("sys.argv", ["chart", *map(str, paths[:2]), "--out", str(paths[2])])
+    chart.main()
+    texts = [text.text for text in ElementTree.parse(paths[2]).iterfind(".//{*}text")]
+    assert "25× (ONNX Runtime: 1.50×)" in texts
+    assert texts.count("not timed") == 25
