@@ -11,7 +11,8 @@ SIGMOID = tl.constexpr(3)
 
 @triton.jit
 def sigmoid(x):
-    return 1.0 / (1.0 + tl.exp(-x))
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))  # a third of the instructions of `exp` and a division
+    return root * root
 
 
 @triton.jit

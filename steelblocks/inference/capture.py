@@ -78,7 +78,9 @@ class _HostWatch(TorchDispatchMode):
 
 
 class CapturedCall:
-    """Calls `function(tensors)` by replaying its kernels. The tensors must be like `examples`; calls must not overlap.
+    """Calls `function(tensors)` by replaying its kernels. Calls must not overlap.
+
+    The tensors must have the shapes of `examples`, and are cast to their dtypes.
 
     Raises:
         RuntimeError: The function cannot be captured.
@@ -87,9 +89,9 @@ class CapturedCall:
     def __init__(self, function: Callable[[Sequence[Tensor]], Any], examples: Sequence[Tensor]) -> None:
         self.device = examples[0].device
         self.inputs = [example.detach().clone() for example in examples]
-        self.home = cuda.current_stream(self.device)
-        side = cuda.Stream(self.device, priority=-1)  # streams are pooled, and other threads mostly use priority 0
-        side.wait_stream(self.home)
+        home = self.latest = cuda.current_stream(self.device)
+        side = cuda.Stream(self.device, priority=-2)  # streams are pooled, and other threads mostly use priority 0
+        side.wait_stream(home)
         # Autocast's cache of lowered weights is freed when its block ends, so a graph must not read from it.
         uncached = torch.autocast(
             self.device.type, enabled=torch.is_autocast_enabled(self.device.type), cache_enabled=False
@@ -103,10 +105,10 @@ class CapturedCall:
                 with _recording(self.graph):
                     result = function(self.inputs)
             finally:
-                self.home.wait_stream(side)
+                home.wait_stream(side)
         self.outputs, self.structure = tree_flatten(result)
         self.finished = cuda.Event()
-        self.finished.record(self.home)
+        self.finished.record(home)
 
     def _rehearse(self, function: Callable[[Sequence[Tensor]], Any]) -> Iterable[torch.UntypedStorage]:
         """Runs the function on the capture's stream, where libraries then set up their workspaces, and vets it.
@@ -125,11 +127,13 @@ class CapturedCall:
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         """The function's result, in memory of its own. Work goes on the current stream, after the previous call's."""
         stream = cuda.current_stream(self.device)
-        stream.wait_event(self.finished)
+        if stream != self.latest:
+            stream.wait_event(self.finished)
+            self.latest = stream
+            for fixed in self.inputs:
+                fixed.record_stream(stream)
         for fixed, tensor in zip(self.inputs, tensors, strict=True):
             fixed.copy_(tensor)
-            if stream != self.home:
-                fixed.record_stream(stream)
         self.graph.replay()
         outputs = [output.clone() if isinstance(output, Tensor) else output for output in self.outputs]
         self.finished.record(stream)

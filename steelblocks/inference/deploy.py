@@ -1,16 +1,15 @@
 """A model's copy for inference."""
 
 import copy
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
-from torch.utils._pytree import tree_map_only
 
 from steelblocks.inference.folded import FoldedConv, pack
 from steelblocks.inference.graphs import GraphReplay
+from steelblocks.inference.precision import compute_in_half
 from steelblocks.models.detector import Detector
 from steelblocks.nn.conv import ConvBnAct, is_ordinary
 from steelblocks.nn.deform_conv import accelerate
@@ -63,19 +62,6 @@ def _unpack_state(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
     state.update({name: x.contiguous() for name, x in state.items() if isinstance(x, Tensor) and x.dim() == 4})
 
 
-def _cast(values: Any, dtype: torch.dtype) -> Any:
-    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values)
-
-
-def _cast_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """To the dtype that the weights have now. BatchNorm's, which have one dimension, stay in fp32."""
-    return _cast((args, kwargs), next((p.dtype for p in module.parameters() if p.dim() > 1), torch.float16))
-
-
-def _cast_outputs(module: nn.Module, args: Any, outputs: Any) -> Any:
-    return _cast(outputs, torch.float32)
-
-
 @torch.no_grad()
 def deploy(model: nn.Module, half: bool | None = None) -> nn.Module:
     """A copy of any model that gives its evaluation-mode output faster. The original is untouched.
@@ -97,9 +83,5 @@ def deploy(model: nn.Module, half: bool | None = None) -> nn.Module:
     devices = {parameter.device for parameter in parameters}
     on_gpu = len(devices) == 1 and parameters[0].is_cuda
     if (on_gpu if half is None else half) and {p.dtype for p in parameters} == {torch.float32}:
-        for module in deployed.modules():  # fp16 would overflow a variance, and the kernels read either
-            if not isinstance(module, nn.modules.batchnorm._BatchNorm):
-                module._apply(partial(_cast, dtype=torch.float16), recurse=False)
-        deployed.register_forward_pre_hook(_cast_inputs, with_kwargs=True)
-        deployed.register_forward_hook(_cast_outputs)
+        compute_in_half(deployed)
     return GraphReplay(deployed) if on_gpu else deployed

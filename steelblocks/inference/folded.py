@@ -12,7 +12,8 @@ from steelblocks.ops import conv, joined_conv
 def pack(layer: Any) -> None:
     """Lays a convolution's weight out as its device's kernel reads it. It keeps its shape, so no copy can go stale."""
     weight = layer.weight.data
-    if weight.is_cpu and weight.dtype == torch.float32:
+    filters_last = weight.dtype == torch.float32 if weight.is_cpu else layer.groups == weight.shape[0] > 1
+    if filters_last:
         layer.weight.data = weight.permute(2, 3, 1, 0).contiguous().permute(3, 2, 0, 1)
     else:
         layer.weight.data = weight.contiguous(memory_format=torch.channels_last)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from steelblocks import backends
 from steelblocks.inference.capture import CONSTANTS, CapturedCall
+from steelblocks.inference.precision import as_first_seen
 from steelblocks.layout import is_exporting
 from steelblocks.ops.operation import is_transformed, needs_grad
 
@@ -42,31 +43,34 @@ class _Cache:
         tensors = [table.get(name) for table, name in self.slots]
         return [None if t is None else (t.data_ptr(), t.is_inference() or t._version) for t in tensors]
 
-    def follow(self, module: nn.Module) -> None:
-        """Empties the cache if a parameter or buffer has moved or changed: a graph holds bare addresses."""
-        if self.plans and self._read_stamp() == self.stamp:
-            return
+    def is_current(self) -> bool:
+        """False if a parameter or buffer has moved or changed: a graph holds bare addresses."""
+        return bool(self.plans) and self._read_stamp() == self.stamp
+
+    def restart(self, module: nn.Module) -> None:
         self.plans.clear()
         tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
         self.slots = [(table, name) for table in tables for name in table]
         self.stamp = self._read_stamp()
 
 
-def _signature(leaves: Sequence[Any]) -> tuple[Any, ...] | None:
+def _signature(leaves: Sequence[Any], tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
     """All that a graph fixes about a call with these arguments, or None if no graph can serve it."""
-    tensors = [leaf for leaf in leaves if type(leaf) is Tensor]
     if not tensors or (device := tensors[0].device).type != DEVICE_TYPE or needs_grad(*tensors):
         return None
-    if any(t.device != device or t.layout != torch.strided or t.numel() == 0 for t in tensors):
-        return None
-    if any(type(leaf) is not Tensor and type(leaf) not in CONSTANTS for leaf in leaves):
-        return None
+    arguments: list[Any] = []
+    for x in leaves:
+        if type(x) is Tensor and x.device == device and x.layout == torch.strided and x.numel() > 0:
+            arguments.append((x.shape, x.stride(), x.dtype))
+        elif type(x) in CONSTANTS:
+            arguments.append((type(x), x))
+        else:
+            return None
     if cuda.is_current_stream_capturing() or torch._C._len_torch_dispatch_stack() > 0 or is_transformed():
         return None
-    arguments = tuple((x.shape, x.stride(), x.dtype) if type(x) is Tensor else (type(x), x) for x in leaves)
     autocast = torch.is_autocast_enabled(DEVICE_TYPE) and torch.get_autocast_dtype(DEVICE_TYPE)
     modes = autocast, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), backends.choice.name
-    return device, arguments, modes
+    return device, tuple(arguments), modes
 
 
 class GraphReplay(nn.Module):
@@ -93,21 +97,30 @@ class GraphReplay(nn.Module):
         self._cache = _Cache()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_exporting() or self.module.training:
-            return self.module(*args, **kwargs)
-        leaves, structure = tree_flatten((args, kwargs))
-        if (signature := _signature(leaves)) is None:
-            return self.module(*args, **kwargs)
+        module: Any = self._modules["module"]  # the device is idle until the replay, so microseconds count
+        if torch.compiler.is_compiling() or is_exporting() or module.training:
+            return module(*args, **kwargs)
+        is_single = len(args) == 1 and type(args[0]) is Tensor and not kwargs
+        leaves, structure = (args, None) if is_single else tree_flatten((args, kwargs))
+        tensors = [leaf for leaf in leaves if type(leaf) is Tensor]
+        if (signature := _signature(leaves, tensors)) is None:
+            return module(*args, **kwargs)
 
         def call(tensors: Sequence[Tensor]) -> Any:
+            if structure is None:
+                return module(*tensors)
             remaining = iter(tensors)
             args, kwargs = tree_unflatten([next(remaining) if type(x) is Tensor else x for x in leaves], structure)
-            return self.module(*args, **kwargs)
+            return module(*args, **kwargs)
 
-        key, tensors, cache = (signature, structure), [leaf for leaf in leaves if type(leaf) is Tensor], self._cache
+        key, cache = (signature, structure), self._cache
         with cache.lock:
-            cache.follow(self.module)
             plan = cache.plans.get(key, 0)
+            # The weights are checked while the device works. A stale graph is harmless: it keeps the memory it reads.
+            result = plan(tensors) if isinstance(plan, CapturedCall) else None
+            if not cache.is_current():
+                cache.restart(module)
+                plan = 0
             if isinstance(plan, int) and plan < 2 ** min(cache.evicted // self.max_graphs, 6):
                 result = call(tensors)
                 differentiable = any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(result))
@@ -119,12 +132,14 @@ class GraphReplay(nn.Module):
             cache.plans.move_to_end(key)
             if isinstance(plan, int):
                 try:
-                    plan = cache.plans[key] = CapturedCall(call, tensors)
+                    plan = cache.plans[key] = CapturedCall(call, as_first_seen(module, tensors))
                 except RuntimeError as error:
                     plan = cache.plans[key] = None
-                    warnings.warn(f"{type(self.module).__name__} runs without a CUDA graph: {error}", stacklevel=4)
+                    warnings.warn(f"{type(module).__name__} runs without a CUDA graph: {error}", stacklevel=4)
+                else:
+                    result = plan(tensors)
             if plan is not None:
-                return plan(tensors)
+                return result
         return call(tensors)
 
     def __getattr__(self, name: str) -> Any:

@@ -109,8 +109,8 @@ class Attention(nn.Module):
         self.pe = ConvBnAct(channels, channels, 3, groups=channels, activation="none")
 
     def forward(self, x: Tensor) -> Tensor:
-        heads = self.qkv(x)
-        return self.proj(self.pe(head_attention.values(heads), head_attention.operation(heads)[0]), x)
+        attended, values = head_attention.operation(self.qkv(x))
+        return self.proj(self.pe(values, attended), x)
 
 
 class PSABlock(nn.Module):

@@ -1,7 +1,7 @@
 """activation(convolution + bias) + skip.
 
-The CPU kernels take dense and depthwise weights in fp32. On a GPU the convolution is torch's, and in inference a Triton
-kernel does all that follows it in one pass.
+The CPU kernels take dense and depthwise weights in fp32. The Triton kernels are for inference, and leave a bare
+convolution to torch.
 """
 
 from collections.abc import Sequence
@@ -56,6 +56,13 @@ def takes_fp32(*tensors: Tensor | None) -> bool:
     return not torch.is_autocast_enabled("cpu")
 
 
+def takes_as_is(first: Tensor, *others: Tensor | None) -> bool:
+    """True if the Triton kernels take these: one dtype and device, with no gradient or autocast."""
+    if needs_grad(first, *others) or torch.is_autocast_enabled("cpu" if first.is_cpu else "cuda"):
+        return False
+    return all(t is None or (t.dtype, t.device) == (first.dtype, first.device) for t in others)
+
+
 def _supports(
     backend: str,
     input: Tensor,
@@ -78,12 +85,7 @@ def _supports(
             return False
         if not (takes_fp32(input, weight, bias, skip) and (groups == 1 or groups == sizes[1] == filters[0])):
             return False
-    elif (
-        (activation == "none" and skip is None)
-        or needs_grad(input, weight, bias, skip)
-        or torch.is_autocast_enabled("cpu" if input.is_cpu else "cuda")
-        or any(t is not None and (t.dtype, t.device) != (input.dtype, input.device) for t in (bias, skip))
-    ):
+    elif (activation == "none" and bias is None and skip is None) or not takes_as_is(input, weight, bias, skip):
         return False
     shape = output_shape(sizes, filters, window)
     fits = (bias is None or bias.numel() == shape[1]) and (skip is None or skip.shape == shape)

@@ -1,6 +1,7 @@
 """YOLO11's self-attention over all positions. The kernel is for inference.
 
 Each head owns 128 channels of the input: 32 of query, 32 of key and 64 of value. It gives 64 channels of the result.
+A map of the values alone follows the result.
 """
 
 import torch.nn.functional as F
@@ -23,18 +24,24 @@ def _as_map(heads: Tensor, like: Tensor) -> Tensor:
     return heads.transpose(1, 2).reshape(n, height, width, channels // 2).permute(0, 3, 1, 2)
 
 
+def empty_values(x: Tensor) -> Tensor:
+    n, channels, height, width = x.shape
+    return x.new_empty(n, height, width, channels // 2).permute(0, 3, 1, 2)
+
+
 def values(x: Tensor) -> Tensor:
-    """The heads' values, laid out as the result is."""
-    return _as_map(_split(x)[2], x)
+    heads, result = _split(x)[2].transpose(1, 2), empty_values(x)
+    result.permute(0, 2, 3, 1).view_as(heads).copy_(heads)
+    return result
 
 
 def reference(x: Tensor) -> list[Tensor]:
     query, key, value = _split(x)
-    return [_as_map(F.scaled_dot_product_attention(query, key, value), x)]
+    return [_as_map(F.scaled_dot_product_attention(query, key, value), x), _as_map(value, x)]
 
 
 def _outputs(x: Tensor) -> list[Tensor]:
-    return [empty_map(x, x.shape[0], x.shape[1] // 2, *x.shape[2:])]
+    return [empty_map(x, x.shape[0], x.shape[1] // 2, *x.shape[2:]), empty_values(x)]
 
 
 def _flops(x: Tensor) -> int:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelblocks.layout import empty_map
-from steelblocks.ops.conv import conv2d, takes_fp32
+from steelblocks.ops.conv import conv2d, takes_as_is, takes_fp32
 from steelblocks.ops.operation import Operation, needs_grad
 
 MAX_PARTS = 4
@@ -39,7 +39,12 @@ def _flops(*tensors: Any, scales: Sequence[int], activation: str) -> int:
 
 
 def _supports(backend: str, *tensors: Any, scales: Sequence[int], activation: str) -> bool:
-    return len(scales) <= MAX_PARTS and takes_fp32(*tensors) and not needs_grad(*tensors)
+    if backend == "cpu":
+        return len(scales) <= MAX_PARTS and takes_fp32(*tensors) and not needs_grad(*tensors)
+    *parts, weight, _ = tensors
+    shape = result_shape(parts[0], weight, scales[0])
+    aligned = all(result_shape(x, weight, scale) == shape for x, scale in zip(parts, scales, strict=True))
+    return aligned and weight.shape[1:] == (sum(x.shape[1] for x in parts), 1, 1) and takes_as_is(*tensors)
 
 
 operation = Operation("joined_conv", "int[] scales, str activation", reference, _outputs, _supports, _flops)

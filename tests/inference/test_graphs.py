@@ -7,6 +7,7 @@ import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -16,9 +17,10 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from steelblocks import create_model
+from steelblocks import create_model, deploy
 from steelblocks.inference import capture, graphs
 from steelblocks.inference.graphs import GraphReplay
+from steelblocks.inference.precision import compute_in_half
 from tests.weights import as_if_trained
 
 pytestmark = pytest.mark.filterwarnings("error:.*without a CUDA graph")
@@ -326,6 +328,45 @@ def test_a_model_that_copies_to_the_host_runs_eagerly():
     with pytest.warns(UserWarning, match="not on cuda"):
         outputs = [model(x) for x in inputs]
     assert_close(outputs, [x.cpu() + 1 for x in inputs])
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_an_input_is_cast_as_it_is_copied_unless_a_hook_sees_it_first(device, hooked):
+    model = nn.Conv2d(2, 3, 1).to(device).eval().requires_grad_(False)
+    if hooked:
+        model.register_forward_pre_hook(lambda module, args: args[0] - 4096)
+    compute_in_half(model)
+    replayed, x = GraphReplay(model), image(device) + 4096 * hooked
+    assert all(torch.equal(replayed(x + step), model(x + step)) for step in range(4))
+    (plan,) = replayed._cache.plans.values()
+    assert plan.inputs[0].dtype == (torch.float32 if hooked else torch.float16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 3, 640, 640), (8, 3, 224, 224)])
+@torch.no_grad()
+def test_overlapping_kernels_and_branches_change_nothing(shape):
+    inputs = torch.rand(20, *shape, device="cuda")
+    deployed = deploy(as_if_trained(create_model("yolo11n", 6).cuda(), inputs[0]))
+    for x, result in zip(inputs, [deployed(x) for x in inputs], strict=True):
+        assert torch.equal(result, deployed.module(x))
+
+
+@torch.no_grad()
+def test_the_head_starts_early_unless_a_layer_is_hooked(monkeypatch):
+    def at_once(function, x):
+        started.append(x.shape[2])
+        return SimpleNamespace(result=partial(torch.clone, function(x)))
+
+    model, x, started = create_model("yolo11n", 6).eval(), torch.rand(1, 3, 32, 32), []
+    expected = model(x)
+    monkeypatch.setattr("steelblocks.models.detector.is_captured", lambda x: True)
+    monkeypatch.setattr("steelblocks.models.head.Aside", at_once)
+    assert torch.equal(model(x), expected)
+    assert started == [4, 4, 2, 2, 1, 1]
+    model.model[17].register_forward_pre_hook(lambda module, args: None)
+    assert torch.equal(model(x), expected)
+    assert len(started) == 6
 
 
 @pytest.mark.parametrize("name", ["yolo11n", "yolo11n-llr", "efas-yolo-n"])

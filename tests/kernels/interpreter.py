@@ -46,7 +46,7 @@ def install():
     np.seterr(all="ignore")  # masked lanes and infinite inputs overflow, as they do on a GPU
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
     launch, patch_language = executor.__call__, interpreter._patch_lang
-    running, patched = [], {}
+    running, patched, patch_as_shipped = [], {}, interpreter._patch_lang_tensor
 
     def checked_launch(self, *args, **kwargs):
         running[:] = [Accesses(self.fn.__name__, (*args, *kwargs.values()))]
@@ -61,6 +61,11 @@ def install():
             patched[package] = patch_language(function)
         return patched[package]
 
+    def patch_tensor(tensor, scope):
+        """Triton 3.6 makes a loop's bound an integer in a way that NumPy 2.4 refuses."""
+        patch_as_shipped(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
     def watch(method, kind, pointers, mask):
         original = getattr(builder, method)
 
@@ -71,6 +76,7 @@ def install():
         setattr(builder, method, watched)
 
     executor.__call__, interpreter._patch_lang = checked_launch, patch_once
+    interpreter._patch_lang_tensor = patch_tensor
     watch("create_masked_load", "read", 0, 1)
     watch("create_masked_store", "write", 0, 2)
     watch("create_atomic_rmw", "atomic", 1, 3)

@@ -1,0 +1,22 @@
+"""A 1×1 convolution that reads the parts of a concatenation where they lie."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from steelblocks.ops.joined_conv import reference, result_shape
+
+from . import conv_dense
+from .launch import needs_int64
+from .pixels import empty_pixels
+
+
+def forward(*tensors: Any, scales: Sequence[int], activation: str) -> list[Tensor]:
+    *parts, weight, bias = tensors
+    shape = result_shape(parts[0], weight, scales[0])
+    if math.prod(shape) >= 1 << 30 or needs_int64(*tensors) or not conv_dense.is_faster(shape, weight):
+        return reference(*tensors, scales=scales, activation=activation)
+    result, bias = empty_pixels(parts[0], *shape), None if bias is None else bias.contiguous()
+    return [conv_dense.convolve(result, parts, scales, weight, bias, None, conv_dense.POINTWISE, activation)]

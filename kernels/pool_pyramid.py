@@ -1,0 +1,65 @@
+"""Three successive 5×5 max-pools are pools of 5, 9 and 13. A program takes a run of one row, with a margin each side.
+
+It reads the 13 rows around it for the maxima down each column, and then widens those along the row.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import cdiv
+from .overlap import await_inputs, early_start
+from .pixels import empty_pixels, pitched, sized_jit
+
+_SPAN, _MARGIN, _BLOCK = tl.constexpr(32), tl.constexpr(6), tl.constexpr(16)
+_RUN = tl.constexpr(_SPAN.value - 2 * _MARGIN.value)
+
+
+@triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _widen(values, REACH: tl.constexpr):
+    """The largest of each value and the two that are `REACH` columns away."""
+    column = tl.broadcast_to(tl.arange(0, _SPAN)[:, None], values.shape)
+    before = tl.gather(values, tl.maximum(column - REACH, 0), 0)
+    return _larger(_larger(before, values), tl.gather(values, tl.minimum(column + REACH, _SPAN - 1), 0))
+
+
+@sized_jit
+def _pool_pyramid(result, source, PITCH: tl.constexpr, height, width, CHANNELS: tl.constexpr):
+    blocks: tl.constexpr = (CHANNELS + _BLOCK - 1) // _BLOCK
+    runs, run = tl.cdiv(width, _RUN), tl.program_id(0) // blocks
+    line, column = run // runs, tl.arange(0, _SPAN)[:, None] - _MARGIN
+    y, x = line % height, run % runs * _RUN + column
+    channel = tl.program_id(0) % blocks * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    pixel = line.to(tl.int64) * width + x
+    inside = (x >= 0) & (x < width) & (channel < CHANNELS)
+    own = inside & (column >= 0) & (column < _RUN)
+    source += pixel * PITCH + channel
+    result += pixel * (4 * CHANNELS) + channel
+    row = width.to(tl.int64) * PITCH
+
+    await_inputs(y)
+    tallest = tl.where(inside, tl.load(source, inside).to(tl.float32), -float("inf"))
+    levels = (tallest,)
+    for reach in tl.static_range(1, _MARGIN + 1):
+        above = tl.load(source - tl.minimum(reach, y) * row, inside).to(tl.float32)
+        below = tl.load(source + tl.minimum(reach, height - 1 - y) * row, inside).to(tl.float32)
+        tallest = tl.where(inside, _larger(tallest, _larger(above, below)), -float("inf"))
+        if reach % 2 == 0:
+            levels += (tallest,)  # type: ignore[assignment]
+    tl.store(result, levels[0], own)
+    tl.store(result + CHANNELS, _widen(_widen(levels[1], 1), 1), own)  # type: ignore[misc]
+    tl.store(result + 2 * CHANNELS, _widen(_widen(levels[2], 1), 3), own)  # type: ignore[misc]
+    tl.store(result + 3 * CHANNELS, _widen(_widen(_widen(levels[3], 1), 2), 3), own)  # type: ignore[misc]
+
+
+def forward(x: Tensor) -> list[Tensor]:
+    n, channels, height, width = x.shape
+    result = empty_pixels(x, n, 4 * channels, height, width)
+    programs = n * height * cdiv(width, _RUN.value) * cdiv(channels, _BLOCK.value)
+    _pool_pyramid[(programs,)](result, *pitched(x), height, width, channels, num_warps=2, **early_start(x.device))
+    return [result]
