@@ -92,14 +92,22 @@ class Reader {
   std::vector<std::pair<py::handle, DType>> dtypes_;
 };
 
+// A function that is told the name and the arguments of each kernel that this thread calls.
+thread_local py::handle observer;
+
 }  // namespace
 }  // namespace sb
 
 PYBIND11_MODULE(SB_MODULE, module) {
   const auto* reader = new sb::Reader();
+  module.def("observe", [](py::handle function) {
+    sb::observer.dec_ref();
+    sb::observer = function.is_none() ? py::handle() : function.inc_ref();
+  });
   for (const sb::Kernel& kernel : sb::kernels())
     module.def(kernel.name, [kernel, reader](const py::args& values) {
       sb::require(values.size() == kernel.arity, "wrong number of arguments");
+      if (sb::observer) sb::observer(kernel.name, values);
       std::vector<sb::Argument> arguments;
       arguments.reserve(values.size());
       for (const py::handle value : values) arguments.push_back(reader->read(value));

@@ -10,6 +10,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from steelblocks.inference.folded import FoldedConv, pack
 from steelblocks.inference.graphs import GraphReplay
 from steelblocks.inference.precision import compute_in_half
+from steelblocks.inference.programs import ProgramReplay
 from steelblocks.models.detector import Detector
 from steelblocks.nn.conv import ConvBnAct, is_ordinary
 from steelblocks.nn.deform_conv import accelerate
@@ -43,6 +44,7 @@ def _fold(module: Any, done: dict[nn.Module, nn.Module]) -> nn.Module:
             pack(conv)
     elif isinstance(module, Detector):
         module.defer_joins(FoldedConv)
+        module.replay = ProgramReplay()
     return done[module]
 
 
@@ -67,7 +69,8 @@ def deploy(model: nn.Module, half: bool | None = None) -> nn.Module:
     """A copy of any model that gives its evaluation-mode output faster. The original is untouched.
 
     RepConv's branches are merged, BatchNorm is folded into the convolution before it, and the weights are packed and
-    frozen. torchvision's deformable convolutions become ours. A model on a GPU runs from CUDA graphs.
+    frozen. torchvision's deformable convolutions become ours. A model on a GPU runs from CUDA graphs, and a
+    detector on a CPU from a recording of its kernel calls.
 
     Args:
         half: Computes an fp32 model in fp16, casting inputs to it and outputs back to fp32. By default, on a GPU.

@@ -1,6 +1,6 @@
 """A detector: a table of layers, run in order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ class Detector(nn.Module):
     """
 
     strides = STRIDES
+    replay: Callable[..., Any] | None = None  # once deployed, stands in for running the layers
 
     def __init__(self, layers: Sequence[Layer], config: dict[str, Any]) -> None:
         super().__init__()
@@ -71,6 +72,10 @@ class Detector(nn.Module):
         if not is_exporting():  # where the checks would fix the sizes of a dynamic graph
             self.check_images(images)
         x = to_channels_last(images)
+        x = self._run_layers(x) if self.replay is None else self.replay(self._run_layers, self.model, x)
+        return x if isinstance(x, Tensor) else [in_format_of(level, images) for level in x]
+
+    def _run_layers(self, x: Tensor) -> Any:
         kept: dict[int, Tensor] = {}
         head: Any = self.model[-1]
         early = self.sources[-1] if self._may_start_head_early(x) else ()
@@ -83,4 +88,4 @@ class Detector(nn.Module):
                 kept[index] = x
             if index in early:
                 started.append(head.start(len(started), x))
-        return x if isinstance(x, Tensor) else [in_format_of(level, images) for level in x]
+        return x
