@@ -103,6 +103,7 @@ void tap_by_tap(const Job& job) {
 
 void convolve_dense(const Image<float>& input, const Stencil& s, const Right& weights, const Epilogue& epilogue,
                     const Image<float>& out) {
+  if (convolve_narrow(input, s, weights, epilogue, out)) return;
   if (suits_winograd(input, s, out.c) && convolve_winograd(input, s, weights, epilogue, out)) return;
   const Index rows = input.n * s.height, taps = Index(s.taps.size()), panels = ceil_div(out.c, weights.width);
   const Index threads = threads_for(rows * s.width * (taps * input.c + 8) * ceil_div(out.c, kLanes) / 2);
@@ -127,6 +128,7 @@ void convolve_dense(const Image<float>& input, const Stencil& s, const Right& we
 // the weights are small beside the maps, and runs of the weights' rows otherwise.
 void dense_weight_grad(const Image<float>& input, const Stencil& s, const Image<float>& grad, float* weight_grad) {
   if (suits_winograd(input, s, grad.c) && winograd_weight_grad(input, s, grad, weight_grad)) return;
+  if (narrow_weight_grad(input, s, grad, weight_grad)) return;
   const Index rows = grad.n * grad.h, depth = Index(s.taps.size()) * input.c, panel = panel_width(grad.c);
   const Index threads = threads_for(grad.pixels() * depth * ceil_div(grad.c, kLanes) / 2);
   const Index row_parts = std::clamp<Index>(grad.pixels() / (2 * grad.c), 1, std::min(rows, threads));

@@ -76,6 +76,12 @@ __attribute__((noinline)) void multiply_tiles(Range rows, Index last_lanes, cons
 
 void finish(Index first, Index rows, Index columns, Result result) {
   if (result.activation == Activation::kNone && !result.skip) return;
+  if (columns % kLanes && result.row_step == columns && (!result.skip || result.skip_step == columns)) {
+    // As one long row, since a part-filled vector stalls on the store of the row before it.
+    result.data += first * columns;
+    if (result.skip) result.skip += first * columns;
+    first = 0, columns *= rows, rows = 1;
+  }
   with_activation(result.activation, [&](auto activation) SB_LAMBDA {
     for_vectors(columns, [&](Index c, Index lanes) SB_LAMBDA {
       for (Index r = first; r < first + rows; ++r) {

@@ -39,12 +39,12 @@ struct Sum {
   Sum(const Branches& branches, const Tensor& statistics, std::initializer_list<PixelMap*> others)
       : shape(branches[0].input.shape()),
         count(count_of(branches)),
-        memory((3 * kMaxBranches + 1) * padded(shape.c), 0.0f) {
+        memory((3 * kMaxBranches + 1) * padded(shape.c * pixels_to_fold(shape.c)), 0.0f) {
     require(shape.c > 0, "expected at least one channel");
-    bool foldable = kLanes % shape.c == 0 && shape.pixels() % (kLanes / shape.c) == 0;
+    bool foldable = true;
     for (Index b = 0; b < count; ++b) inputs[b] = {branches[b].input, shape}, foldable &= inputs[b].is_dense();
     for (const PixelMap* map : others) foldable &= map->is_dense();
-    if (foldable) fold = kLanes / shape.c;
+    if (foldable) fold = std::gcd(pixels_to_fold(shape.c), shape.pixels());
     for (PixelMap& map : inputs) map.fold(fold);
     for (PixelMap* map : others) map->fold(fold);
     width = shape.c * fold, rows = shape.pixels() / fold, block = block_pixels(width);

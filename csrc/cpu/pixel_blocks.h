@@ -1,6 +1,8 @@
 // Element-wise kernels see a map of any floating dtype as cache-sized blocks of fp32 pixels.
 #pragma once
 
+#include <numeric>
+
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
 
@@ -47,6 +49,9 @@ class PixelMap {
 // Copy one value for each channel, from and to a vector of any floating dtype and stride.
 void read_channels(const Tensor& vector, Index channels, float* to);
 void write_channels(const Tensor& vector, Index channels, const float* from);
+
+// How many dense pixels of a narrow map fill whole vectors together.
+inline Index pixels_to_fold(Index channels) { return channels < 2 * kLanes ? kLanes / std::gcd(channels, kLanes) : 1; }
 
 // How many pixels of this width make a block.
 inline Index block_pixels(Index channels) { return std::max<Index>(8, 1024 / channels); }

@@ -14,10 +14,9 @@ void Moments::merge_channel(Index c, double before, double count, double mean, d
 void Moments::add(const float* pixels, Index count, Index pitch) {
   constexpr Index kRun = 1024, kSamples = 8;
   const Index channels = Index(mean_.size());
-  // Several narrow pixels share a vector.
-  const Index fold = pitch == channels && kLanes % channels == 0 ? kLanes / channels : 1;
-  const Scratch<> memory(3 * padded(channels));
-  float *const guess = memory, *const sums = guess + padded(channels), *const squares = sums + padded(channels);
+  const Index fold = pitch == channels ? pixels_to_fold(channels) : 1, size = padded(fold * channels);
+  const Scratch<> memory(3 * size);
+  float *const guess = memory, *const sums = guess + size, *const squares = sums + size;
   while (count) {
     const Index together = count >= fold ? fold : 1, rows = std::min(kRun, count / together);
     const Index width = channels * together, step = pitch * together, block = std::max<Index>(8, 2048 / width);

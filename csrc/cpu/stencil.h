@@ -27,6 +27,9 @@ struct Stencil {
 
   Index reach_y() const { return taps.back().dy - taps.front().dy + 1; }
   Index reach_x() const { return taps.back().dx - taps.front().dx + 1; }
+  Index taps_across() const {
+    return std::count_if(taps.begin(), taps.end(), [&](const Tap& tap) { return tap.dy == taps[0].dy; });
+  }
   // The input pixels that a run of output rows reads and the rows before it do not.
   Range fresh_pixels(const Image<float>& input, Range rows) const {
     const auto first = [&](Index row) {
@@ -91,7 +94,12 @@ void convolve_depthwise(const Image<float>& input, const Stencil&, const Right& 
 void dense_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
 void depthwise_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
 
-// The dense functions try these first. They return false if a result is not finite: the transforms spread a NaN or an
+// The dense functions try the rest first. These return false unless the output is narrow enough, or if it holds a NaN.
+bool convolve_narrow(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&,
+                     const Image<float>& out);
+bool narrow_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
+
+// These return false if a result is not finite: the transforms spread a NaN or an
 // infinity further than the convolution does, so the work must be done again directly.
 bool suits_winograd(const Image<float>& input, const Stencil&, Index out_channels);
 bool convolve_winograd(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&,

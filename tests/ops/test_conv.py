@@ -52,10 +52,32 @@ def test_each_algorithm(instruction_set, shape, outputs, kernel, padding, dilati
     equals_torch(input, weight, None, stride=(1, 1), padding=(padding,) * 2, dilation=(dilation,) * 2, groups=groups)
 
 
+def test_random_narrow_outputs(instruction_set):
+    r = random.Random(0)
+    for _ in range(16):
+        channels, outputs, width = r.choice([1, 2, 3, 8, 20]), r.choice([1, 2, 3, 4, 8]), r.choice([24, 30, 35])
+        kernel, stride, dilation = ((r.randint(1, most), r.randint(1, most)) for most in (5, 2, 2))
+        sides = [
+            (size - 1) * s + d * (k - 1) - 1
+            for size, k, s, d in zip((22, width), kernel, stride, dilation, strict=True)
+        ]
+        input, weight = (
+            feature_map(2, channels, *sides, layout=r.choice(LAYOUTS)),
+            feature_map(outputs, channels, *kernel),
+        )
+        bias = torch.randn(outputs, requires_grad=True)
+        equals_torch(input, weight, bias, stride=stride, padding=(1, 1), dilation=dilation, groups=1)
+
+
+@pytest.mark.parametrize("layout", ["sliced", "channels_last"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize(("channels", "groups", "kernel"), [(20, 1, 1), (20, 1, 3), (100, 1, 5), (20, 20, 3)])
-def test_epilogue(instruction_set, activation, channels, groups, kernel):
-    input, skip = (feature_map(1, channels, 22, 21, layout="sliced", grad=False) for _ in range(2))
+@pytest.mark.parametrize(
+    ("channels", "groups", "kernel"), [(20, 1, 1), (20, 1, 3), (100, 1, 5), (20, 20, 3), (2, 1, 5)]
+)
+def test_epilogue(instruction_set, activation, channels, groups, kernel, layout):
+    input, skip = (
+        feature_map(3 if channels == 2 else 1, channels, 21, 22, layout=layout, grad=False) for _ in range(2)
+    )
     weight, bias = torch.randn(channels, channels // groups, kernel, kernel) / channels, torch.randn(channels)
     expected = ACTIVATIONS[activation](F.conv2d(*widened(input, weight, bias), 1, kernel // 2, 1, groups)) + skip
     actual = conv2d(input, weight, bias, padding=(kernel // 2,) * 2, groups=groups, activation=activation, skip=skip)
@@ -74,9 +96,10 @@ def test_activations_over_their_whole_range(instruction_set, activation):
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_winograd_spreads_a_bad_value_no_further_than_the_window(bad):
-    input, weight = feature_map(1, 16, 24, 24), feature_map(16, 16, 3, 3)
-    input.data[0, 3, 7, 8] = input.data[0, 5, 0, 0] = bad
+@pytest.mark.parametrize("channels", [16, 2], ids=["winograd", "narrow"])
+def test_a_bad_value_spreads_no_further_than_the_window(bad, channels):
+    input, weight = feature_map(2, channels, 24, 24), feature_map(channels, channels, 3, 3)
+    input.data[0, 1, 7, 8] = input.data[0, 0, 0, 0] = bad
     actual = result_and_gradients(partial(conv2d, padding=(1, 1)), input, weight)
     expected = result_and_gradients(partial(F.conv2d, padding=1), *widened(input, weight))
     assert all(torch.equal(a.isfinite(), e.isfinite()) for a, e in zip(actual, expected, strict=True))
