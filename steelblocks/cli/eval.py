@@ -4,6 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
+from steelblocks import weights
 from steelblocks.cli import _options
 from steelblocks.cli._memory import keep_freed_memory
 
@@ -30,6 +31,8 @@ def run(args: argparse.Namespace) -> None:
         if (args.plots / "run.json").exists():
             raise FileExistsError(f"{args.plots} holds a run's own pictures; name another folder for --plots")
     console.warn_of(dataset.problems)
+    if weights.locate(args.weights) == weights.FILE:
+        console.say(f"{weights.NAME} was trained on four fifths of NEU-DET; a split with any of those scores too high")
     keep_freed_memory()
     summary = evaluate(checkpoint, dataset, args.split, device, args.plots)
     if args.json:

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import warnings
 
 import pytest
 
@@ -17,7 +18,13 @@ def test_the_commands_are_listed_without_the_extras_and_a_missing_one_is_named()
     assert result.stderr.count("\n") == 1
 
 
-@pytest.mark.parametrize("command", ["check", "train", "eval", "predict", "compare"])
+def test_a_warning_is_one_line(monkeypatch):
+    monkeypatch.setattr(warnings, "formatwarning", None)
+    assert main(["info"]) == 0
+    assert warnings.formatwarning(UserWarning("no kernels"), UserWarning, __file__, 1, None) == "warning: no kernels\n"
+
+
+@pytest.mark.parametrize("command", ["check", "train", "eval", "predict", "export", "compare"])
 def test_help_and_a_wrong_option(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])

@@ -53,5 +53,7 @@ def test_a_users_file_of_the_same_name_wins_and_a_folder_does_not(tmp_path, monk
 def test_it_scores_what_its_card_says(real_data, capsys):
     (row,) = re.findall(r"^\| all \| ([\d.]+) \| ([\d.]+) \|", weights.CARD.read_text(encoding="utf-8"), re.MULTILINE)
     assert main(["eval", str(real_data / "NEU-DET"), "--weights", "neu-det", "--json", "--device", "cpu"]) == 0
-    scores = json.loads(capsys.readouterr().out)
+    output = capsys.readouterr()
+    assert "trained on four fifths of NEU-DET" in output.err
+    scores = json.loads(output.out)
     assert (scores["map50"], scores["map50_95"]) == pytest.approx([*map(float, row)], abs=0.002)
