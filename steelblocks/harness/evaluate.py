@@ -11,9 +11,18 @@ from steelblocks.harness import console
 from steelblocks.harness.batches import FittedImages
 from steelblocks.harness.checkpoint import Checkpoint
 from steelblocks.harness.data import Dataset
-from steelblocks.harness.detect import Finder
-from steelblocks.harness.metrics import confusion_matrix, detect_all, measure
+from steelblocks.harness.detect import Detections, Finder
+from steelblocks.harness.metrics import confusion_matrix, measure
 from steelblocks.harness.predict import pixel_max_for
+
+
+def detect_all(finder: Finder, images: FittedImages) -> list[Detections]:
+    found = []
+    for start in range(0, len(images), finder.batch_size):
+        samples = images.samples[start : start + finder.batch_size]
+        fitted = [images[start + offset] for offset in range(len(samples))]
+        found += finder(fitted, [(sample.width, sample.height) for sample in samples], 0.001, every_class=True)
+    return found
 
 
 def evaluate(

@@ -11,9 +11,8 @@ from pycocotools import mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from steelblocks.harness.batches import FittedImages
 from steelblocks.harness.data import Sample
-from steelblocks.harness.detect import Detections, Finder
+from steelblocks.harness.detect import Detections
 
 SCORES = ("precision", "recall", "map50", "map50_95")
 THRESHOLDS = np.linspace(0, 1, 1000)
@@ -33,15 +32,6 @@ class Metrics:
     summary: dict[str, Any]
     precision_by_recall: dict[str, np.ndarray]
     f1_by_threshold: dict[str, np.ndarray]
-
-
-def detect_all(finder: Finder, images: FittedImages) -> list[Detections]:
-    found = []
-    for start in range(0, len(images), finder.batch_size):
-        samples = images.samples[start : start + finder.batch_size]
-        fitted = [images[start + offset] for offset in range(len(samples))]
-        found += finder(fitted, [(sample.width, sample.height) for sample in samples], 0.001, every_class=True)
-    return found
 
 
 def _sized(boxes: np.ndarray) -> np.ndarray:

@@ -16,10 +16,11 @@ from steelblocks.harness.batches import Batch, FittedImages, TrainingBatches
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from steelblocks.harness.data import Dataset, read_dataset
 from steelblocks.harness.detect import Finder
+from steelblocks.harness.evaluate import detect_all
 from steelblocks.harness.files import write_json
 from steelblocks.harness.learner import Learner, schedule, start_statistics
 from steelblocks.harness.loss import TERMS
-from steelblocks.harness.metrics import SCORES, confusion_matrix, detect_all, measure
+from steelblocks.harness.metrics import SCORES, confusion_matrix, measure
 from steelblocks.harness.plots import plot_history, plot_scores
 from steelblocks.harness.processes import Processes
 from steelblocks.harness.recipe import Recipe

@@ -10,6 +10,7 @@ import torch
 from steelblocks import deform_conv2d
 from steelblocks.ops.deform_conv import operation
 from steelblocks.ops.window import flatten, output_shape
+from tests.sampling_table import IMAGE, TABLE
 
 pytestmark = [] if "STEELBLOCKS_CUDA_EMULATOR" in os.environ else pytest.mark.gpu
 
@@ -120,22 +121,12 @@ def test_layouts(device, layout):
 
 
 def test_derivatives_at_whole_coordinates_and_borders(device):
-    image = torch.tensor([[[[1.0, 2, 4], [10, 20, 40], [100, 200, 400]]]], device=device)
-    cases = {
-        (0, 0): (1, 9, 1),
-        (0.5, 0.5): (8.25, 13.5, 5.5),
-        (2, 2): (400, -400, -400),
-        (-0.25, 1): (1.5, 2, 1.5),
-        (2.25, 1): (150, -200, 150),
-        (-1, 1): (0, 2, 0),
-        (1, -1): (0, 0, 10),
-        (3, 1): (0, 0, 0),
-    }
-    for place, expected in cases.items():
-        offset = image.new_tensor(place).reshape(1, 2, 1, 1).requires_grad_()
+    image = torch.tensor([[IMAGE]], device=device)
+    for y, x, *expected in TABLE:
+        offset = image.new_tensor([y, x]).reshape(1, 2, 1, 1).requires_grad_()
         value = deform_conv2d(image, offset, image.new_ones(1, 1, 1, 1), stride=3)
         value.backward()
-        assert (value.item(), *offset.grad.flatten().tolist()) == expected
+        assert [value.item(), *offset.grad.flatten().tolist()] == expected
 
 
 def test_half_precision_keeps_its_coordinates_on_a_wide_map(device):

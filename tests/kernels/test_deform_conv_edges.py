@@ -13,24 +13,11 @@ from tests.kernels.cases import Case, compare, on_triton
 from tests.kernels.compiler import binaries
 from tests.kernels.test_deform_conv import problem
 from tests.kernels.workers import call_in
+from tests.sampling_table import IMAGE, TABLE
 
 paths = pytest.mark.parametrize(
     ("channels", "outputs"), [(3, None), (16, None), (3, 2)], ids=["depthwise", "cells", "dense"]
 )
-
-# (y, x), then the value and its derivatives along y and x, in the image of test_whole_offsets.
-TABLE = [
-    (0, 0, 1, 9, 1),
-    (0.5, 0.5, 8.25, 13.5, 5.5),
-    (2, 2, 400, -400, -400),
-    (-0.25, 1, 1.5, 2, 1.5),
-    (2.25, 1, 150, -200, 150),
-    (-1, 1, 0, 2, 0),
-    (1, -1, 0, 0, 10),
-    (-1, -1, 0, 0, 0),
-    (3, 1, 0, 0, 0),
-    (1, 3, 0, 0, 0),
-]
 
 
 def small(device, channels, outputs, **settings):
@@ -50,7 +37,7 @@ def aim(offset, y, x):
 @on_triton
 def test_whole_offsets(device, outputs):
     table = torch.tensor(TABLE, device=device)
-    image = torch.tensor([[1.0, 2, 4], [10, 20, 40], [100, 200, 400]], device=device).expand(len(table), 1, 3, 3)
+    image = torch.tensor(IMAGE, device=device).expand(len(table), 1, 3, 3)
     offset = table[:, :2, None, None].requires_grad_()
     values = deform_conv2d(image, offset, torch.ones(outputs, 1, 1, 1, device=device), stride=3)[:, 0]
     (slopes,) = torch.autograd.grad(values.sum(), offset)

@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from steelblocks import LWGA, use_backend
+from steelblocks.bench.measure import SavedMemory
 from steelblocks.ops import lwga
 from tests.maps import LAYOUTS, assert_all_close, feature_map, result_and_gradients, widened
 from tests.plain.lwga import PlainLWGA, from_block
@@ -224,15 +225,10 @@ def test_repeatable_on_several_threads(instruction_set, mode):
 @pytest.mark.parametrize(("channels", "side", "mode"), [(64, 80, "conv"), (128, 40, "pooled"), (256, 20, "full")])
 def test_saves_far_less_for_backward(channels, side, mode):
     def saved_bytes(module):
-        sizes = {}
-
-        def pack(tensor):
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        saved = SavedMemory()
+        with saved:
             module(x)
-        return sum(sizes.values())
+        return saved.bytes
 
     block, x = LWGA(channels, mode), feature_map(4, channels, side, side)
     assert saved_bytes(from_block(block)) > 2.5 * saved_bytes(block)

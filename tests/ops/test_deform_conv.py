@@ -12,6 +12,7 @@ import torchvision
 
 from steelblocks import deform_conv2d, use_backend
 from tests.maps import LAYOUTS, assert_all_close, feature_map, laid_out, result_and_gradients, widened
+from tests.sampling_table import IMAGE, TABLE
 
 
 @pytest.fixture(params=["cpu", "reference"])
@@ -108,26 +109,12 @@ def test_weights_that_outweigh_the_maps(instruction_set, offset_groups):
 
 
 @pytest.mark.parametrize("outputs", [1, 2], ids=["depthwise", "dense"])
-@pytest.mark.parametrize(
-    ("y", "x", "expected"),
-    [
-        (0, 0, (1, 9, 1)),
-        (0.5, 0.5, (8.25, 13.5, 5.5)),
-        (2, 2, (400, -400, -400)),
-        (-0.25, 1, (1.5, 2, 1.5)),
-        (2.25, 1, (150, -200, 150)),
-        (-1, 1, (0, 2, 0)),
-        (1, -1, (0, 0, 10)),
-        (-1, -1, (0, 0, 0)),
-        (3, 1, (0, 0, 0)),
-        (1, 3, (0, 0, 0)),
-    ],
-)
-def test_value_and_right_hand_derivative(backend, outputs, y, x, expected):
-    image = torch.tensor([[[[1.0, 2, 4], [10, 20, 40], [100, 200, 400]]]])
+@pytest.mark.parametrize("row", TABLE, ids=str)
+def test_value_and_right_hand_derivative(backend, outputs, row):
+    (y, x, *expected), image = row, torch.tensor([[IMAGE]])
     offset = torch.tensor([float(y), x]).reshape(1, 2, 1, 1).requires_grad_()
     value = deform_conv2d(image, offset, torch.ones(outputs, 1, 1, 1), stride=3)[0, 0].sum()
-    assert (value.item(), *torch.autograd.grad(value, offset)[0].flatten().tolist()) == expected
+    assert [value.item(), *torch.autograd.grad(value, offset)[0].flatten().tolist()] == expected
 
 
 @each_kind

@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+import torch
+
+from steelblocks.harness.detect import Finder, suppress
+
+
+@pytest.mark.parametrize("every_class", [False, True])
+@pytest.mark.parametrize(("points", "spread"), [(1, 1), (50, 10), (900, 3), (900, 200)])
+def test_suppression_equals_torchvision(points, spread, every_class):
+    ops = pytest.importorskip("torchvision.ops")
+    output = torch.cat([torch.rand(2, points) * spread, 10 + 10 * torch.rand(2, points), torch.rand(3, points)])
+    scores = output[4:] if every_class else output[4:] * (output[4:] == output[4:].amax(0))
+    labels, at = (scores > 0.1).nonzero().T
+    boxes = ops.box_convert(output[:4, at].T, "cxcywh", "xyxy")
+    kept = ops.batched_nms(boxes.double(), scores[labels, at].double(), labels, 0.7)[:300]
+    result = suppress(output.numpy(), 0.1, every_class)
+    assert result.labels.tolist() == labels[kept].tolist()
+    np.testing.assert_allclose(result.boxes, boxes[kept], atol=1e-4)
+
+
+class BrightSpot(torch.nn.Module):
+    """Stands in for a detector: one box around what is white."""
+
+    in_channels = 3
+
+    def forward(self, images):
+        rows, columns = (images[0, 0] > 0.9).nonzero().T
+        x1, y1, x2, y2 = columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
+        return torch.tensor([(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1, 0.9]).reshape(1, 5, 1)
+
+
+@pytest.mark.parametrize("shape", [(31, 64), (64, 31)])
+def test_boxes_come_back_in_the_images_own_pixels(shape):
+    fitted = np.zeros(shape, np.uint8)
+    fitted[5:15, 10:30] = 255
+    (result,) = Finder(BrightSpot(), 64, torch.device("cpu"))([fitted], [(shape[1] * 8, shape[0] * 8)], 0.25, False)
+    assert result.boxes.tolist() == [[80, 40, 240, 120]]
