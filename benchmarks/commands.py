@@ -29,8 +29,9 @@ class Prediction:
         pixels = torch.randint(256, (min(count, PICTURES), side, side, 3), dtype=torch.uint8, generator=generator)
         self.paths = [folder / "images" / f"{index:04}.png" for index in range(count)]
         self.paths[0].parent.mkdir()
+        files = [cv2.imencode(".png", picture.flip(2).numpy())[1] for picture in pixels]
         for index, path in enumerate(self.paths):
-            cv2.imwrite(str(path), pixels[index % PICTURES].flip(2).numpy())
+            path.write_bytes(files[index % PICTURES])
         output = expected_output(self.model, pixels.to(DEVICE).permute(0, 3, 1, 2) / 255).cpu().mT
         self.points = _rows(output[..., :4] / side, output[..., 4:].amax(2, keepdim=True))
         self.threshold = self.points[..., 4].topk(CANDIDATES).values.min().item()

@@ -131,7 +131,7 @@ def test_onnx(case, contender, exported, record):
 
 COMMAND_CASES = [
     Case(f"predict-{size}", functools.partial(detector, "yolo11n"), shape, "command", {"ultralytics": 1})
-    for size, shape in (("small", (1, 3, 288, 288)), ("large", (32 * LARGE_BATCH, 3, 800, 800)))
+    for size, shape in (("small", (1, 3, 288, 288)), ("large", (128 if ON_GPU else 32, 3, 800, 800)))
 ]
 
 
