@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "binding.h"
+#include "cpu/simd.h"
 
 namespace sb {
 
@@ -20,6 +21,19 @@ struct Range {
 
 // Part `part` of [0, count) cut into `parts` even runs.
 inline Range share(Index count, Index parts, Index part) { return {count * part / parts, count * (part + 1) / parts}; }
+
+// Calls body(block) for each run of `size` indices, and the shorter one that may end `run`.
+template <class Body>
+SB_INLINE void for_blocks(Range run, Index size, Body body) {
+  for (Index first = run.begin; first < run.end; first += size) body(Range{first, std::min(run.end, first + size)});
+}
+
+// Calls body(group, part) for each group of `size` indices that meets `run`.
+template <class Body>
+SB_INLINE void for_groups(Range run, Index size, Body body) {
+  for (Index group = run.begin / size; run.size() > 0 && group * size < run.end; ++group)
+    body(group, Range{std::max(run.begin, group * size), std::min(run.end, (group + 1) * size)});
+}
 
 void run_parts(Index parts, void (*body)(Index, const void*), const void* context);
 

@@ -56,17 +56,4 @@ inline Index pixels_to_fold(Index channels) { return channels < 2 * kLanes ? kLa
 // How many pixels of this width make a block.
 inline Index block_pixels(Index channels) { return std::max<Index>(8, 1024 / channels); }
 
-template <class Body>
-SB_INLINE void for_blocks(Range pixels, Index size, Body body) {
-  for (Index first = pixels.begin; first < pixels.end; first += size)
-    body(Range{first, std::min(pixels.end, first + size)});
-}
-
-// Calls body(group, part) for each group of `size` indices that meets `run`.
-template <class Body>
-SB_INLINE void for_groups(Range run, Index size, Body body) {
-  for (Index group = run.begin / size; run.size() > 0 && group * size < run.end; ++group)
-    body(group, Range{std::max(run.begin, group * size), std::min(run.end, (group + 1) * size)});
-}
-
 }  // namespace sb

@@ -8,8 +8,6 @@ namespace {
 
 constexpr Index kPools = 3, kRadius = 2;
 
-SB_INLINE Vec larger(Vec a, Vec b) { return a != a ? a : at_least(b, a); }  // a NaN wins, as in torch
-
 SB_INLINE void pool_line(const Vec* from, Vec* to, Index size, Index step) {
   for (Index i = 0; i < size; ++i) {
     Vec highest = from[i * step];

@@ -103,6 +103,7 @@ SB_INLINE void zero_floats(float* to, Index count) { std::fill_n(to, count, 0.0f
 
 // A NaN in `value` comes through both.
 SB_INLINE Vec at_least(Vec value, Vec bound) { return bound > value ? bound : value; }
+SB_INLINE Vec larger(Vec a, Vec b) { return a != a ? a : at_least(b, a); }  // a NaN wins, as in torch
 SB_INLINE Vec at_most(Vec value, Vec bound) { return bound < value ? bound : value; }
 SB_INLINE Vec abs(Vec value) { return Vec(IntVec(value) & 0x7fffffff); }
 

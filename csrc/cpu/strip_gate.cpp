@@ -43,8 +43,6 @@ struct Resize : Scratch<Index> {
   }
 };
 
-SB_INLINE Vec larger(Vec a, Vec b) { return a == a ? at_least(b, a) : a; }  // NaN if either is
-
 // The taps that can reach a pixel of the map, and which of them each of the strips' weights belongs to.
 struct Strips {
   Stencil stencil;

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from steelblocks.harness import console
-from steelblocks.harness.batches import FittedImages
 from steelblocks.harness.checkpoint import Checkpoint
 from steelblocks.harness.data import Dataset
 from steelblocks.harness.detect import Detections, Finder
+from steelblocks.harness.fitted import FittedImages
 from steelblocks.harness.metrics import confusion_matrix, measure
 from steelblocks.harness.predict import pixel_max_for
 

@@ -12,10 +12,11 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from steelblocks import RepConv, __version__, portable_onnx
+from steelblocks import __version__, portable_onnx
 from steelblocks.harness.agreement import Errors, largest_errors
 from steelblocks.harness.checkpoint import Checkpoint
 from steelblocks.harness.files import write_atomically
+from steelblocks.nn.repconv import merge_repconvs
 
 OPSETS = range(14, 21)
 ALLOWED = Errors(boxes=0.05, scores=1e-3)
@@ -45,8 +46,7 @@ def _metadata(checkpoint: Checkpoint) -> dict[str, object]:
 def _trace(model: nn.Module, channels: int, opset: int) -> onnx.ModelProto:
     """By the TorchScript exporter, which takes a second where the one built on torch.export takes half a minute."""
     merged = copy.deepcopy(model)
-    for block in [module for module in merged.modules() if isinstance(module, RepConv)]:
-        block.reparameterize()
+    merge_repconvs(merged)
     file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they tell of what might go wrong, and `largest_errors` finds what did

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from steelblocks.harness import console
-from steelblocks.harness.batches import Batch, FittedImages, TrainingBatches
+from steelblocks.harness.batches import Batch, TrainingBatches
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from steelblocks.harness.data import Dataset, read_dataset
 from steelblocks.harness.detect import Finder
 from steelblocks.harness.evaluate import detect_all
 from steelblocks.harness.files import write_json
+from steelblocks.harness.fitted import FittedImages
 from steelblocks.harness.learner import Learner, schedule, start_statistics
 from steelblocks.harness.loss import TERMS
 from steelblocks.harness.metrics import SCORES, confusion_matrix, measure

@@ -17,6 +17,7 @@ from ultralytics.nn import tasks
 from ultralytics.utils import LOGGER
 
 from steelblocks import DLKA, ECA, LWGA, SDEP, RepConv, SobelStem
+from steelblocks.nn.repconv import merge_repconvs
 
 EXAMPLE = Path(__file__).with_name("steel.yaml")
 
@@ -94,8 +95,7 @@ def _with_blocks(parse: Callable[..., Any]) -> Callable[..., Any]:
 def _with_merging(fuse: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fuse)
     def fuse_model(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        for block in [module for module in model.modules() if isinstance(module, RepConv)]:
-            block.reparameterize()
+        merge_repconvs(model)
         return fuse(model, *args, **kwargs)
 
     return fuse_model

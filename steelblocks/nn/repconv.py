@@ -72,3 +72,8 @@ class RepConv(nn.Module):
         if f"{prefix}merged.weight" in state_dict:
             self.reparameterize()
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def merge_repconvs(model: nn.Module) -> None:
+    for block in [module for module in model.modules() if isinstance(module, RepConv)]:
+        block.reparameterize()

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from steelblocks.harness import batches
+from steelblocks.harness import batches, fitted
 from steelblocks.harness.augment import augment, jitter_colour
-from steelblocks.harness.batches import FittedImages, TrainingBatches
+from steelblocks.harness.batches import TrainingBatches
 from steelblocks.harness.data import read_dataset
+from steelblocks.harness.fitted import FittedImages
 from steelblocks.harness.recipe import Recipe
 from tests.harness.sets import write_set
 
@@ -64,7 +65,7 @@ def test_colour_jitter_equals_colorsys():
 def test_batches_do_not_depend_on_workers_the_cache_or_the_first_epoch(samples, monkeypatch):
     recipe = Recipe(epochs=3, image_size=64, batch_size=4, mosaic_off_epochs=1)
     whole = list(TrainingBatches(FittedImages(samples, 64, 3, 255), recipe).stream(0, 0, False))
-    monkeypatch.setattr(batches, "CACHE_BYTES", 0)
+    monkeypatch.setattr(fitted, "CACHE_BYTES", 0)
     rest = list(TrainingBatches(FittedImages(samples, 64, 3, 255), recipe).stream(1, 1, False))
     assert [batch.total for batch in whole] == [4, 3] * 3
     torch.testing.assert_close(rest, whole[2:], rtol=0, atol=0)

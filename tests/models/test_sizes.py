@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from steelblocks import ConvBnAct, RepConv, create_model
+from steelblocks import ConvBnAct, create_model
+from steelblocks.nn.repconv import merge_repconvs
 
 
 def build(name, num_classes=6, **switches):
@@ -18,8 +19,7 @@ def count(module):
 
 def fused_count(model):
     """After merging RepConv, and folding each ConvBnAct's two BatchNorm vectors into one bias."""
-    for block in [module for module in model.modules() if isinstance(module, RepConv)]:
-        block.reparameterize()
+    merge_repconvs(model)
     return count(model) - sum(block.bn.num_features for block in model.modules() if isinstance(block, ConvBnAct))
 
 

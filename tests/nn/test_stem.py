@@ -6,13 +6,13 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from steelblocks import ECA, SobelStem, use_backend
 from steelblocks.ops.edges import canny
 from steelblocks.ops.sobel_stem import reference
+from tests.calls import Calls
 from tests.maps import LAYOUTS, assert_all_close, feature_map, result_and_gradients, widened
 from tests.plain import stem as plain
 from tests.weights import as_if_trained
@@ -29,22 +29,6 @@ VARIANTS = {  # and the parameters that each has
     "strided": ({"strided": True}, 583),
     "strided-canny": ({"strided": True, "edges": "canny"}, 553),
 }
-
-
-class Calls(TorchDispatchMode):
-    """Records the calls of the stem's and ECA's operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.ours = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.name().startswith(("steelblocks::sobel_stem", "steelblocks::eca")):
-            self.ours.append((operator, args, kwargs or {}))
-        return operator(*args, **kwargs or {})
-
-    def names(self):
-        return [operator.name().removeprefix("steelblocks::") for operator, _, _ in self.ours]
 
 
 def trained(in_channels=3, out_channels=16, **variant):
@@ -165,7 +149,7 @@ def _forget_statistics(norm):
 def test_the_fused_path_honours_a_changed_batchnorm(unit, change):
     block = trained().train()
     change(block.get_submodule(unit).bn)
-    with Calls() as calls:
+    with Calls(("sobel_stem", "eca")) as calls:
         equals_plain(block, image())
     assert calls.names() == ["sobel_stem", "sobel_stem_backward", "sobel_stem"]
 
@@ -186,7 +170,7 @@ def test_the_fused_path_honours_a_changed_batchnorm(unit, change):
 def test_a_child_that_a_host_has_changed_is_called(change):
     block = trained()
     change(block)
-    with Calls() as calls:
+    with Calls(("sobel_stem", "eca")) as calls:
         equals_plain(block, image())
     assert "sobel_stem" not in calls.names()
 
@@ -303,7 +287,7 @@ def test_flop_counter_counts_what_it_would_for_the_plain_block():
 @pytest.mark.parametrize("layout", ["channels_last", "contiguous"])
 def test_opcheck(layout):
     block, x = trained(3, 4), image(2, 3, 5, 6, layout=layout)
-    with Calls() as calls:
+    with Calls(("sobel_stem", "eca")) as calls:
         with torch.no_grad():
             block(x)
         result_and_gradients(block.train(), x)

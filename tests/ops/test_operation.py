@@ -6,12 +6,12 @@ import threading
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import steelblocks
 from steelblocks import DLKA, DeformConv2d, RepConv, deform_conv2d, use_backend
 from steelblocks.ops import deform_conv, reformat
+from tests.calls import Calls
 from tests.maps import assert_all_close, feature_map, result_and_gradients, widened
 
 
@@ -22,17 +22,6 @@ def deform(*tensors):
 def arguments(groups=2, layout="channels_last", n=2, size=(4, 5)):
     maps = [feature_map(n, channels, *size, layout=layout) for channels in (2, 18)]
     return [*maps, feature_map(2, 2 // groups, 3, 3, layout="contiguous")]
-
-
-class Calls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.ours = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "steelblocks":
-            self.ours.append((operator, args, kwargs or {}))
-        return operator(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("layout", ["channels_last", "contiguous"])

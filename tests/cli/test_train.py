@@ -1,79 +1,22 @@
-"""`train`, and the commands that read what it writes."""
-
 import csv
 import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file
-from scipy import stats
 
 import steelblocks
 from steelblocks.cli import main
 from steelblocks.harness import run_folder
 from steelblocks.harness import train as training
-from steelblocks.harness.batches import Batch
-from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from steelblocks.harness.images import stack
-from steelblocks.harness.learner import Learner, start_statistics
+from steelblocks.harness.checkpoint import read_checkpoint
+from steelblocks.harness.learner import Learner
+from tests.cli.commands import SMALL, command
 from tests.harness.sets import picture, put, voc_text, write_set
-
-# Three batches an epoch and four to a step, so an epoch can end with gradients in hand.
-SMALL = "--epochs 4 --image-size 64 --batch-size 2 --step-images 8 --mosaic-off-epochs 1 --warmup-epochs 1 --device cpu"
-ODD_NAME = r"_[/b] $\nope$"
-
-
-def command(*words):
-    return main([part for word in words for part in (word.split() if isinstance(word, str) else [str(word)])])
-
-
-@pytest.fixture
-def fails(capsys):
-    def run(cause, *words):
-        capsys.readouterr()
-        assert command(*words) == 1
-        assert cause in capsys.readouterr().err.splitlines()[-1]
-
-    return run
-
-
-@pytest.fixture
-def no_plots(monkeypatch):
-    monkeypatch.setattr(training, "plot_history", lambda *_: None)
-    monkeypatch.setattr(training, "plot_scores", lambda *_: None)
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    root = write_set(tmp_path_factory.mktemp("data"))
-    for path in root.glob("xml/*"):
-        put(path, path.read_text().replace(">pit<", f">{ODD_NAME}<"))
-    return root
-
-
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory, data):
-    out, before = tmp_path_factory.mktemp("run"), {path: path.stat().st_mtime_ns for path in data.rglob("*")}
-    assert command("train", data, "--out", out, SMALL) == 0
-    assert {path: path.stat().st_mtime_ns for path in data.rglob("*")} == before
-    return out
-
-
-@pytest.fixture(scope="module")
-def lively(tmp_path_factory):
-    """An untrained checkpoint whose output depends on its input, as BatchNorm has seen some pictures."""
-    torch.manual_seed(0)
-    model = steelblocks.create_model("yolo11n", 2)
-    pixels = stack([picture(seed)[0][:, :64] for seed in range(16)])
-    start_statistics(model, Batch(pixels, None, 16), torch.device("cpu"))
-    write_checkpoint(path := tmp_path_factory.mktemp("lively") / "a", Checkpoint(model, [ODD_NAME, "scratch"], 64))
-    return path
 
 
 def test_a_run_keeps_its_record_and_eval_agrees_with_it(data, finished, capsys):
@@ -207,71 +150,6 @@ def test_two_processes_learn_what_one_does(tmp_path, data, lively, monkeypatch, 
     assert json.loads((tmp_path / "two" / "run.json").read_text())["environments"][0]["processes"] == 2
 
 
-def test_predict_reads_each_mode_alike_and_never_calls_a_broken_image_clean(tmp_path, lively, capsys):
-    images = tmp_path / "images"
-    put(images / "broken.jpg", b"\xff\xd8 and no more")
-    put(images / "other" / "L.png", picture(1)[0])
-    for mode in ("L", "P", "RGB", "RGBA"):
-        Image.fromarray(picture(0)[0]).convert(mode).save(images / f"{mode}.png")
-    words = (
-        "predict",
-        images,
-        images / "absent.png",
-        "--weights",
-        lively,
-        "--conf 0.001 --json --save",
-        tmp_path / "out",
-    )
-    assert command(*words) == 1
-    output = capsys.readouterr()
-    lines = {
-        Path(line["image"]).relative_to(images).as_posix(): line for line in map(json.loads, output.out.splitlines())
-    }
-    assert lines["L.png"]["detections"] not in ([], lines["other/L.png"]["detections"])
-    for mode in ("P", "RGB", "RGBA"):
-        assert lines[f"{mode}.png"]["detections"] == lines["L.png"]["detections"]
-    for name in ("broken.jpg", "absent.png"):
-        assert lines[name].keys() == {"image", "error"}
-        assert name in output.err
-    assert len(list((tmp_path / "out").rglob("*.png.jpg"))) == 5
-    assert command(*words) == 1
-    assert "exists" in capsys.readouterr().err
-
-
-def test_check_counts_and_prints_names_as_they_are(data, capsys):
-    assert command("check", data, "--json") == 0
-    report = json.loads(capsys.readouterr().out)
-    assert (report["images"], report["boxes"], report["problems"]) == (8, {ODD_NAME: 5, "scratch": 5}, [])
-    assert report["splits"]["val"] == {"images": 2, "clean": 0, "boxes": {ODD_NAME: 1, "scratch": 1}}
-    assert command("check", data) == 0
-    assert ODD_NAME in capsys.readouterr().out
-
-
-def test_compare_pairs_runs_by_seed(tmp_path, finished, capsys, fails):
-    def run(name, seed, score, split=None, **switches):
-        record = json.loads((finished / "run.json").read_text())
-        record["recipe"]["seed"], record["split"] = seed, split or record["split"]
-        record["model"] |= switches
-        put(tmp_path / name / "run.json", json.dumps(record))
-        put(tmp_path / name / "metrics.json", json.dumps({"last": {"map50": score, "map50_95": 0.3}}))
-        return tmp_path / name
-
-    before, after = [0.60, 0.64, 0.65], [0.62, 0.69, 0.66]
-    runs = [run(f"a{seed}", seed, before[seed]) for seed in (0, 1, 2)]
-    runs += [run(f"b{seed}", seed, after[seed], dlka=True) for seed in (2, 0, 1)]
-    assert command("compare", *runs, "--json") == 0
-    report = json.loads(capsys.readouterr().out)
-    assert [model["model"] for model in report["models"]] == ["yolo11n", "yolo11n dlka=True"]
-    assert report["models"][0]["map50"] == pytest.approx({"mean": 0.63, "std": np.std(before, ddof=1)})
-    peer = stats.ttest_rel(after, before)
-    assert report["tests"][0]["map50"] == pytest.approx({"difference": 0.08 / 3, "t": peer.statistic, "p": peer.pvalue})
-    assert report["tests"][0]["map50_95"] == {"difference": 0, "t": None, "p": None}
-    assert command("compare", *runs) == 0
-    assert "0.630 ± 0.026" in capsys.readouterr().out
-    fails("different data or splits", "compare", runs[0], run("c", 5, 0.9, split="another"))
-    fails("repeats seed 0", "compare", runs[0], shutil.copytree(runs[0], tmp_path / "copy"))
-
-
 @pytest.mark.gpu
 def test_a_run_on_a_gpu_lowers_the_loss(tmp_path, data):
     options = "--epochs 40 --image-size 64 --batch-size 4 --step-images 4 --mosaic 0 --device cuda --workers 2"
@@ -288,27 +166,12 @@ def test_llr_ends_an_epoch_on_one_small_image_and_resumes_with_the_same_words(tm
     assert command("train", data, "--out", tmp_path / "run", options, "--resume") == 0
 
 
-def test_eval_says_what_it_scores_and_spares_a_runs_pictures(data, finished, capsys, fails):
-    words, before = ("eval", data, "--weights", finished / "last.safetensors"), (finished / "f1.png").read_bytes()
-    assert command(*words) == 0
-    assert "2 of 8 labelled images (--split val)" in capsys.readouterr().err
-    fails("holds a run's own pictures", *words, "--split all --plots", finished)
-    assert (finished / "f1.png").read_bytes() == before
-
-
 @pytest.mark.parametrize("content", ["{}", "[1]", '{"id": 7}'])
 def test_another_programs_record_is_not_taken_for_a_run(tmp_path, data, fails, content):
     put(tmp_path / "run.json", content)
     fails("was not written by", "compare", tmp_path)
     fails("was not written by", "train", data, "--out", tmp_path, "--resume", SMALL)
     assert (tmp_path / "run.json").read_text() == content
-
-
-def test_predict_saves_a_strip_longer_than_jpeg_holds(tmp_path, lively):
-    strip = put(tmp_path / "strip.png", np.zeros((70_000, 16), np.uint8))
-    assert command("predict", strip, "--weights", lively, "--conf 1 --save", tmp_path / "out") == 0
-    with Image.open(tmp_path / "out" / "strip.png.jpg") as saved:
-        assert saved.size == (15, 65_500)
 
 
 def test_a_run_too_short_for_a_whole_step_still_learns(tmp_path, data, no_plots):
