@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from .pixels import pitched
 from .pool import add_at_maxima, read_at_maxima
 
 
 def forward(x: Tensor, values: Tensor) -> list[Tensor]:
-    return [add_at_maxima(x, values, True)]
+    x = pitched(x)[0]
+    return [add_at_maxima(x, values, x)]
 
 
 def backward(
