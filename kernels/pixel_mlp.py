@@ -56,8 +56,8 @@ def _hidden_rows(
     first = read_rows(parts, SIZES[1] // len(parts), PITCH, pixel, tl.arange(0, BLOCKS[2]), count).to(DTYPE)
     total = dot(first_weights, tl.trans(first), None, DTYPE, PRECISION)
     if SIZES[1] > BLOCKS[2]:
-        for start in range(BLOCKS[2], SIZES[1], BLOCKS[2]):
-            channel = tl.multiple_of(start, BLOCKS[2]) + tl.arange(0, BLOCKS[2])
+        for index in range(1, (SIZES[1] + BLOCKS[2] - 1) // BLOCKS[2]):
+            channel = index * BLOCKS[2] + tl.arange(0, BLOCKS[2])
             values = read_rows(parts, SIZES[1] // len(parts), PITCH, pixel, channel, count)
             total = dot(_weights(weight, unit, channel, SIZES, REDUCE), tl.trans(values), total, DTYPE, PRECISION)
     return total, first
@@ -131,8 +131,8 @@ def _mlp_forward(
         weights = _weights(expand, unit, tl.arange(0, BLOCKS[2]), SIZES, False)
         hidden = dot(held, tl.trans(weights), None, DTYPE, PRECISION)
         if SIZES[1] > BLOCKS[2]:
-            for start in range(BLOCKS[2], SIZES[1], BLOCKS[2]):
-                later = tl.multiple_of(start, BLOCKS[2]) + tl.arange(0, BLOCKS[2])
+            for index in range(1, (SIZES[1] + BLOCKS[2] - 1) // BLOCKS[2]):
+                later = index * BLOCKS[2] + tl.arange(0, BLOCKS[2])
                 values = read_rows(parts, SIZES[0], SIZES[3], pixel, later, count)
                 hidden = dot(values, tl.trans(_weights(expand, unit, later, SIZES, False)), hidden, DTYPE, PRECISION)
         active = gelu(_scaled(hidden, terms, unit, SIZES[2]), DTYPE)
