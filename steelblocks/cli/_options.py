@@ -17,5 +17,15 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
 
 
+def add_nms_iou(parser: argparse.ArgumentParser) -> None:
+    def share(text: str) -> float:
+        if not 0 <= (value := float(text)) <= 1:
+            raise argparse.ArgumentTypeError(f"must be from 0 to 1, got {text}")
+        return value
+
+    help = "the overlap at which a box suppresses a weaker one of its class (default: the checkpoint's)"
+    parser.add_argument("--nms-iou", type=share, metavar="X", help=help)
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")

@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", type=Path, required=True, metavar="FILE", help=_options.WEIGHTS_HELP)
     parser.add_argument("--split", choices=("train", "val", "test", "all"), default="val", help="(default: val)")
     parser.add_argument("--plots", type=Path, metavar="DIR", help="draw the curves and the confusion matrix there")
+    _options.add_nms_iou(parser)
     _options.add_device(parser)
     _options.add_json(parser)
 
@@ -26,6 +27,8 @@ def run(args: argparse.Namespace) -> None:
     from steelblocks.harness.processes import choose_device
 
     device, checkpoint, dataset = choose_device(args.device), read_checkpoint(args.weights), read_dataset(args.data)
+    if args.nms_iou is not None:
+        checkpoint.nms_iou = args.nms_iou
     if args.plots:
         dataset.refuse_output(args.plots)
         if (args.plots / "run.json").exists():

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", type=Path, default=weights.FILE, metavar="FILE", help=help)
     parser.add_argument("--conf", type=float, default=0.25, metavar="C", help="the score to pass (default: 0.25)")
     parser.add_argument("--save", type=Path, metavar="DIR", help="write each image there with its boxes drawn")
+    _options.add_nms_iou(parser)
     _options.add_device(parser)
     _options.add_json(parser)
 
@@ -33,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
     if not 0 <= args.conf <= 1:
         raise ValueError(f"--conf must be from 0 to 1, got {args.conf}")
     device, checkpoint, paths = choose_device(args.device), read_checkpoint(args.weights), list_images(args.images)
+    if args.nms_iou is not None:
+        checkpoint.nms_iou = args.nms_iou
     if args.save:
         from steelblocks.harness.draw import plan_pictures, save_picture  # matplotlib is slow to import
 

@@ -11,6 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 from steelblocks.harness.files import write_atomically
+from steelblocks.harness.recipe import NMS_IOU
 from steelblocks.models import Detector, create_model
 from steelblocks.weights import locate
 
@@ -26,6 +27,7 @@ class Checkpoint:
     Attributes:
         image_size: The side of the square that images are fitted into.
         pixel_max: The 16-bit value that the model sees as 1; 255 after training on 8-bit images. Black is 0.
+        nms_iou: The overlap at which a box suppresses a weaker one of its class.
         training: What `train` keeps about its run, as JSON.
         training_tensors: What `train` needs to resume.
     """
@@ -36,6 +38,7 @@ class Checkpoint:
     pixel_max: int = 255
     training: dict[str, Any] = field(default_factory=dict)
     training_tensors: dict[str, Tensor] = field(default_factory=dict)
+    nms_iou: float = NMS_IOU
 
 
 def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> None:
@@ -45,6 +48,7 @@ def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> No
         "classes": checkpoint.classes,
         "image_size": checkpoint.image_size,
         "pixel_range": [0, checkpoint.pixel_max],
+        "nms_iou": checkpoint.nms_iou,
         "training": checkpoint.training,
     }
     tensors = checkpoint.model.state_dict() | {_TRAINING + k: v for k, v in checkpoint.training_tensors.items()}
@@ -81,6 +85,7 @@ def read_checkpoint(path: str | os.PathLike[str], training_tensors: bool = False
         model = create_model(**description["model"])
         model.load_state_dict(weights)
         size, pixel_max = description["image_size"], description["pixel_range"][1]
-        return Checkpoint(model.eval(), classes, size, pixel_max, description["training"], extras)
+        nms_iou = float(description.get("nms_iou", NMS_IOU))
+        return Checkpoint(model.eval(), classes, size, pixel_max, description["training"], extras, nms_iou)
     except (ValueError, LookupError, TypeError, RuntimeError) as error:
         raise ValueError(f"cannot load {path}: {type(error).__name__}: {error!s:.300}") from error

@@ -7,11 +7,10 @@ import cv2
 import numpy as np
 import torch
 
+from steelblocks.harness.checkpoint import Checkpoint
 from steelblocks.harness.images import pad, stack, to_input
 from steelblocks.inference.deploy import deploy
-from steelblocks.models import Detector
 
-NMS_IOU = 0.7
 MAX_CANDIDATES = 30_000
 MAX_DETECTIONS = 300
 
@@ -25,7 +24,7 @@ class Detections:
     labels: np.ndarray
 
 
-def suppress(output: np.ndarray, threshold: float, every_class: bool) -> Detections:
+def suppress(output: np.ndarray, threshold: float, iou: float, every_class: bool) -> Detections:
     """Non-maximum suppression, class by class, of one image's (4+classes)×points output.
 
     Args:
@@ -45,7 +44,7 @@ def suppress(output: np.ndarray, threshold: float, every_class: bool) -> Detecti
     count, kept = 2 * MAX_DETECTIONS, np.empty(0, np.int64)
     while len(scores):
         groups = [np.flatnonzero(labels[:count] == label) for label in np.unique(labels[:count])]
-        kept = np.concatenate([g[cv2.dnn.NMSBoxes(boxes[g].tolist(), scores[g].tolist(), 0, NMS_IOU)] for g in groups])
+        kept = np.concatenate([g[cv2.dnn.NMSBoxes(boxes[g].tolist(), scores[g].tolist(), 0, iou)] for g in groups])
         if len(kept) >= MAX_DETECTIONS or count >= len(scores):
             break
         count *= 3
@@ -56,11 +55,15 @@ def suppress(output: np.ndarray, threshold: float, every_class: bool) -> Detecti
 class Finder:
     """Moves a detector to a device, and runs a deployed copy of it."""
 
-    def __init__(self, model: Detector, image_size: int, device: torch.device) -> None:
-        self.image_size, self.channels, self.device = image_size, model.in_channels, device
-        self.model = deploy(model.to(device))
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.image_size, self.channels, self.iou = (
+            checkpoint.image_size,
+            checkpoint.model.in_channels,
+            checkpoint.nms_iou,
+        )
+        self.device, self.model = device, deploy(checkpoint.model.to(device))
         # On a CPU, maps that outgrow the cache cost more than a larger batch saves.
-        self.batch_size = max(1, (32 if device.type == "cuda" else 1) * 640**2 // image_size**2)
+        self.batch_size = max(1, (32 if device.type == "cuda" else 1) * 640**2 // self.image_size**2)
 
     @torch.no_grad()
     def __call__(
@@ -74,7 +77,7 @@ class Finder:
             raise FloatingPointError("the model's output is not finite, so its weights have diverged or are damaged")
         results = []
         for output, image, (_, left, top), (width, height) in zip(outputs, images, squares, sizes, strict=True):
-            found = suppress(output, threshold, every_class)
+            found = suppress(output, threshold, self.iou, every_class)
             boxes = (found.boxes - (left, top) * 2) * ((width / image.shape[1], height / image.shape[0]) * 2)
             boxes = boxes.clip(0, (width, height) * 2)
             visible = (boxes[:, 2:] > boxes[:, :2]).all(1)

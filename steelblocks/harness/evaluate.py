@@ -42,7 +42,7 @@ def evaluate(
     with console.progress_bar() as bar:
         bar.add_task("scoring", total=None)
         images = FittedImages(samples, checkpoint.image_size, checkpoint.model.in_channels, pixel_max)
-        found = detect_all(Finder(checkpoint.model, checkpoint.image_size, device), images)
+        found = detect_all(Finder(checkpoint, device), images)
         metrics = measure(samples, found, checkpoint.classes)
     if plots:
         from steelblocks.harness.plots import plot_scores  # matplotlib is slow to import

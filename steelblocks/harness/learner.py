@@ -1,6 +1,6 @@
 """The training step and its state: the optimiser, its schedule and the moving average of the weights.
 
-No step reads a value from the device.
+No step reads a value from the device, but Muon's, which asks whether the gradients overflowed.
 """
 
 import copy
@@ -15,11 +15,10 @@ from steelblocks.harness.batches import Batch
 from steelblocks.harness.graphs import HalfPrecision
 from steelblocks.harness.images import to_input
 from steelblocks.harness.loss import detection_loss
+from steelblocks.harness.optimizers import MOMENTUM, make_optimizer
 from steelblocks.harness.processes import Processes
 from steelblocks.harness.recipe import Recipe
 from steelblocks.models import Detector
-
-MOMENTUM = 0.937
 
 
 def schedule(recipe: Recipe, number: int, per_epoch: int) -> tuple[float, float, int]:
@@ -30,23 +29,6 @@ def schedule(recipe: Recipe, number: int, per_epoch: int) -> tuple[float, float,
     warmth = number / warmup if number < warmup else 1
     batches = max(1, round(1 + warmth * (recipe.step_images / recipe.batch_size - 1)))
     return recipe.learning_rate * (0.01 + 0.99 * left) * warmth, 0.8 + warmth * (MOMENTUM - 0.8), batches
-
-
-def _make_optimizer(parameters: list[nn.Parameter], recipe: Recipe) -> torch.optim.Optimizer:
-    images = recipe.batch_size * max(1, round(recipe.step_images / recipe.batch_size))
-    groups = [
-        {
-            "params": [p for p in parameters if p.dim() > 1],
-            "weight_decay": recipe.weight_decay * images / recipe.step_images,
-        },
-        {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
-    ]
-    if recipe.optimizer == "sgd":
-        optimizer = torch.optim.SGD(groups, momentum=MOMENTUM, nesterov=True, fused=True)
-        # Left to itself it never fills these if its first step overflows, as a first step in fp16 often does.
-        optimizer.state.update({p: {"momentum_buffer": torch.zeros_like(p)} for p in parameters})
-        return optimizer
-    return torch.optim.AdamW(groups, betas=(MOMENTUM, 0.999), fused=True)
 
 
 def _floats(model: nn.Module) -> list[Tensor]:
@@ -91,7 +73,7 @@ class Learner:
         for parameter, gradient in zip(self.parameters.values(), self.gradients, strict=True):
             parameter.grad = gradient
         self.tracked = _floats(self.average), _floats(model)
-        self.optimizer = _make_optimizer(list(self.parameters.values()), recipe)
+        self.optimizer = make_optimizer(list(self.parameters.values()), recipe)
         self.scaler = torch.amp.GradScaler(device.type, enabled=on_gpu)
         self.steps = self.pending = 0
         self.forward: nn.Module = model

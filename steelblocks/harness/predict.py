@@ -48,7 +48,7 @@ def predict(
     checkpoint: Checkpoint, paths: Sequence[Path], threshold: float, device: torch.device
 ) -> Iterator[Prediction]:
     """One for each path, in order. The next batch is decoded while the model works on this one."""
-    finder = Finder(checkpoint.model, checkpoint.image_size, device)
+    finder = Finder(checkpoint, device)
 
     def prepare(path: Path) -> tuple[Prediction, tuple[np.ndarray, tuple[int, int]] | None]:
         try:

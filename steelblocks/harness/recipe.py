@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+NMS_IOU = 0.7
+
 
 def _setting(default: Any, help: str, least: float = 0, most: float = math.inf, choices: Any = None) -> Any:
     return field(default=default, metadata={"help": help, "range": (least, most), "choices": choices})
@@ -15,7 +17,7 @@ class Recipe:
     image_size: int = _setting(640, "side of the square that images are fitted into; a multiple of 32", 64, 8192)
     batch_size: int = _setting(32, "images in a batch, over all processes", 1)
     seed: int = _setting(0, "of the first weights, the order of the images and the augmentation", 0, 2**32 - 1)
-    optimizer: str = _setting("adamw", "sgd has Nesterov momentum", choices=("adamw", "sgd"))
+    optimizer: str = _setting("adamw", "sgd has Nesterov momentum", choices=("adamw", "sgd", "muon"))
     learning_rate: float = _setting(0.001, "before the schedule; 0.01 suits sgd")
     weight_decay: float = _setting(0.0, "on weights, never on biases or normalisation scales")
     schedule: str = _setting("cosine", "how the rate falls to a hundredth", choices=("cosine", "linear"))
@@ -34,6 +36,8 @@ class Recipe:
     flip: float = _setting(0.5, "probability of a horizontal flip", 0, 1)
     flip_vertical: float = _setting(0.0, "probability of a vertical flip", 0, 1)
     transpose: float = _setting(0.0, "probability of swapping rows and columns", 0, 1)
+
+    nms_iou: float = _setting(NMS_IOU, "the overlap at which a box suppresses a weaker one of its class", 0, 1)
 
     def __post_init__(self) -> None:
         for setting in fields(self):

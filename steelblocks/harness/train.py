@@ -102,10 +102,10 @@ def _recorded_settings(record: dict[str, Any], chosen: Mapping[str, Any]) -> dic
 
 
 def _inherited_settings(source: Checkpoint, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """Fine-tuning keeps the image size, and the architecture unless another model is named."""
+    """Fine-tuning keeps the image size, the suppression, and the architecture unless another model is named."""
     config = source.model.config
     architecture = config if chosen.get("name", config["name"]) == config["name"] else {}
-    return {"image_size": source.image_size, **architecture, **chosen}
+    return {"image_size": source.image_size, "nms_iou": source.nms_iou, **architecture, **chosen}
 
 
 def _first_checkpoint(
@@ -117,7 +117,7 @@ def _first_checkpoint(
     if source:
         console.say(f"{transfer(source, model, dataset.classes):.1%} of the weights come from {settings['weights']}")
     pixel_max = max(sample.white_level for sample in dataset.samples)
-    return Checkpoint(model, dataset.classes, recipe.image_size, pixel_max)
+    return Checkpoint(model, dataset.classes, recipe.image_size, pixel_max, nms_iou=recipe.nms_iou)
 
 
 class _Run:
@@ -196,7 +196,7 @@ class _Run:
 
     def _validate(self, model: Detector) -> dict[str, float]:
         try:
-            found = detect_all(Finder(model, self.recipe.image_size, self.processes.device), self.validation)
+            found = detect_all(Finder(replace(self.start, model=model), self.processes.device), self.validation)
         except FloatingPointError:  # early in a run, BatchNorm's running statistics lag behind the weights
             console.say("warning: the model's output overflows in validation, so this epoch scores 0")
             return dict.fromkeys(SCORES, 0.0)
@@ -206,8 +206,7 @@ class _Run:
     def _save(self, learner: Learner) -> None:
         """The best first: a kill between the two repeats the epoch, and loses nothing."""
         row = self.history[-1]
-        checkpoint = Checkpoint(learner.average, self.start.classes, self.start.image_size, self.start.pixel_max)
-        checkpoint.training = {"history": self.history}
+        checkpoint = replace(self.start, model=learner.average, training={"history": self.history}, training_tensors={})
         if self.best_epoch() == len(self.history):
             write_checkpoint(self.folder.best, checkpoint)
         if not self.is_over():
@@ -223,7 +222,7 @@ class _Run:
         folder, samples, classes, results = self.folder, self.validation.samples, self.dataset.classes, {}
         for name, epoch, file in (("last", len(self.history), folder.last), ("best", self.best_epoch(), folder.best)):
             if name == "last" or epoch != len(self.history):
-                finder = Finder(read_checkpoint(file).model, self.recipe.image_size, self.processes.device)
+                finder = Finder(read_checkpoint(file), self.processes.device)
                 found = detect_all(finder, self.validation)
                 metrics = measure(samples, found, classes)
             results[name] = {"epoch": epoch, **metrics.summary}

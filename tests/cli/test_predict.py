@@ -1,9 +1,12 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
+from steelblocks.harness.checkpoint import read_checkpoint, write_checkpoint
 from tests.cli.commands import command
 from tests.harness.sets import picture, put
 
@@ -44,3 +47,15 @@ def test_predict_saves_a_strip_longer_than_jpeg_holds(tmp_path, lively):
     assert command("predict", strip, "--weights", lively, "--conf 1 --save", tmp_path / "out") == 0
     with Image.open(tmp_path / "out" / "strip.png.jpg") as saved:
         assert saved.size == (15, 65_500)
+
+
+def test_suppression_is_the_checkpoints_unless_it_is_named(tmp_path, data, lively, capsys):
+    def count(*words):
+        capsys.readouterr()
+        assert command("predict", data / "images/0.png", "--conf 0 --json --device cpu --weights", *words) == 0
+        return len(json.loads(capsys.readouterr().out)["detections"])
+
+    write_checkpoint(strict := tmp_path / "strict", replace(read_checkpoint(lively), nms_iou=0.2))
+    assert count(strict) == count(lively, "--nms-iou 0.2") < count(lively) == count(strict, "--nms-iou 0.7")
+    with pytest.raises(SystemExit):
+        count(lively, "--nms-iou 55")

@@ -32,7 +32,13 @@ def test_a_run_keeps_its_record_and_eval_agrees_with_it(data, finished, capsys):
     assert json.loads(capsys.readouterr().out) | {"epoch": metrics["best"]["epoch"]} == metrics["best"]
 
 
-def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, data, finished, monkeypatch, fails, no_plots):
+@pytest.mark.parametrize("options", ["", "--optimizer muon --mixup 0.5 --flip-vertical 0.5 --nms-iou 0.5"])
+def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(
+    tmp_path, tmp_path_factory, data, finished, monkeypatch, fails, no_plots, options
+):
+    if options:
+        finished = tmp_path_factory.mktemp("whole")
+        assert command("train", data, "--out", finished, SMALL, options) == 0
     learn = Learner.learn
 
     def interrupted(self, number, batch):
@@ -42,7 +48,7 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, data, finish
 
     with monkeypatch.context() as patch:
         patch.setattr(Learner, "learn", interrupted)
-        assert command("train", data, "--out", tmp_path, SMALL) == 130
+        assert command("train", data, "--out", tmp_path, SMALL, options) == 130
     stopped = read_checkpoint(tmp_path / "last.safetensors").training
     assert (len(stopped["history"]), stopped["learner"]["pending"]) == (2, 1)
     fails("unfinished", "compare", tmp_path)
@@ -50,6 +56,7 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, data, finish
     assert command("train", data, "--out", tmp_path, "--resume --device cpu") == 0
     for name in ("last.safetensors", "best.safetensors"):
         torch.testing.assert_close(load_file(tmp_path / name), load_file(finished / name), rtol=0, atol=0)
+        assert read_checkpoint(tmp_path / name).nms_iou == (0.5 if options else 0.7)
 
 
 def test_validating_less_often_leaves_the_weights_alone(tmp_path, data, finished):
@@ -64,7 +71,7 @@ def test_a_record_without_later_settings_resumes_and_compares(tmp_path, data, fi
     old = shutil.copytree(finished, tmp_path / "old")
     record = json.loads((old / "run.json").read_text())
     record["recipe"]["seed"] = 1
-    for key in ("validate_every", "mixup", "flip_vertical", "transpose"):
+    for key in ("validate_every", "mixup", "flip_vertical", "transpose", "nms_iou"):
         del record["recipe"][key]
     (old / "run.json").write_text(json.dumps(record))
     capsys.readouterr()

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from steelblocks.harness.checkpoint import Checkpoint
 from steelblocks.harness.detect import Finder, suppress
 
 
@@ -14,7 +15,7 @@ def test_suppression_equals_torchvision(points, spread, every_class):
     labels, at = (scores > 0.1).nonzero().T
     boxes = ops.box_convert(output[:4, at].T, "cxcywh", "xyxy")
     kept = ops.batched_nms(boxes.double(), scores[labels, at].double(), labels, 0.7)[:300]
-    result = suppress(output.numpy(), 0.1, every_class)
+    result = suppress(output.numpy(), 0.1, 0.7, every_class)
     assert result.labels.tolist() == labels[kept].tolist()
     np.testing.assert_allclose(result.boxes, boxes[kept], atol=1e-4)
 
@@ -34,5 +35,7 @@ class BrightSpot(torch.nn.Module):
 def test_boxes_come_back_in_the_images_own_pixels(shape):
     fitted = np.zeros(shape, np.uint8)
     fitted[5:15, 10:30] = 255
-    (result,) = Finder(BrightSpot(), 64, torch.device("cpu"))([fitted], [(shape[1] * 8, shape[0] * 8)], 0.25, False)
+    (result,) = Finder(Checkpoint(BrightSpot(), ["spot"], 64), torch.device("cpu"))(
+        [fitted], [(shape[1] * 8, shape[0] * 8)], 0.25, False
+    )
     assert result.boxes.tolist() == [[80, 40, 240, 120]]
