@@ -173,7 +173,9 @@ def _attention_key_grads(
 
 def _tiles(kernel: Any, qkv: Tensor) -> tuple[int, int, int, int]:
     """Queries, keys, warps and stages."""
-    return 16, 32 if qkv.element_size() == 4 else 64, 4, 2
+    if qkv.element_size() == 4:
+        return (8, 64, 4, 2) if kernel is _attention_key_grads else (16, 32, 4, 2)
+    return 16, 64, 4, 2
 
 
 def _launch(kernel: Any, qkv: Tensor, *arguments: Any) -> None:

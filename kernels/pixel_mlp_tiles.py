@@ -32,7 +32,7 @@ def _in_steps(expand: Tensor) -> Tiles | None:
         return Tiles(
             32, block_size(hidden, 16, 32), block_size(channels, 16, 32), block_size(channels, 16, 128), 4, 2, 2
         )
-    return Tiles(64, 64, 64, 128, 4, 2, 2) if channels > (256 if _is_roomy(expand.device) else 64) else None
+    return Tiles(32, 64, 64, 128, 4, 2, 2) if channels > (256 if _is_roomy(expand.device) else 64) else None
 
 
 def forward_tiles(expand: Tensor, count: int) -> Tiles:
