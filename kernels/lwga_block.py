@@ -103,9 +103,8 @@ def _train(settings: Settings, x: Tensor, *tensors: Any) -> tuple[list[Tensor], 
     counts = [t.numel() // t.shape[1] for t in (x, x, x, x, strips[2], context[1])]
     if 1 in counts:
         raise NotRepeatableError("BatchNorm refuses a single value")
-    buffers = zip(tensors[-18::3], tensors[-17::3], tensors[-16::3], strict=True)
-    for batch, running, momentum, count in zip(statistics, buffers, settings.momenta, counts, strict=True):
-        track.update(batch, *running, momentum, count / (count - 1))
+    buffers, unbias = (tensors[-18::3], tensors[-17::3], tensors[-16::3]), [count / (count - 1) for count in counts]
+    track.update_all(list(zip(statistics, *buffers, settings.momenta, unbias, strict=True)))
     return [result], (prepared, gated, nearby, strips, context, mixed, outer)
 
 

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from steelblocks.ops.lwga import FAR_DILATION
+from steelblocks.ops.pool import pooled_size
 
 from . import attention, blend, dense, depthwise, norm_act, pool
 from .launch import cdiv
@@ -36,10 +37,12 @@ def _pairs(unit: Sequence[Any]) -> list[tuple[Tensor, Any]]:
 
 
 def _select(x: Tensor, unit: Sequence[Any], taps: Sequence[Tensor], keep: bool) -> tuple[Tensor, list[Any]]:
-    """The selective-kernel unit up to its last convolution."""
+    """The selective-kernel unit, from the pool up to its last convolution."""
     project, near, far, reduce_near, reduce_far, select, expand, _ = _pairs(unit)
-    projected, expanded = (empty_pixels(x, *x.shape) if keep else None for _ in range(2))
-    features = dense.convolve(x, *project, sums=projected, gelu=True)
+    projected, expanded = (
+        empty_pixels(x, *x.shape[:2], *map(pooled_size, x.shape[2:])) if keep else None for _ in range(2)
+    )
+    features = dense.convolve(x, *project, pool=True, sums=projected, gelu=True)
     near_view = depthwise.convolve(features, taps[0], near[1], 1)
     far_view = depthwise.convolve(near_view, taps[1], far[1], FAR_DILATION)
     halves = dense.convolve(near_view, *reduce_near), dense.convolve(far_view, *reduce_far)
@@ -79,11 +82,10 @@ def infer(x: Tensor, mode: str, unit: Sequence[Any], taps: Sequence[Tensor], nor
     first, *_, last = _pairs(unit)
     if mode == "full":
         return dense.convolve(attention.attend(dense.convolve(x, *first)), *last, skip=x, norm=norm)
-    pooled = pool.read_at_maxima(x, x)
     if mode == "pooled":
-        attended = attention.attend(dense.convolve(pooled, *first))
+        attended = attention.attend(dense.convolve(x, *first, pool=True))
         return pool.add_at_maxima(x, dense.convolve(attended, *last, norm=norm), x)
-    return pool.add_at_maxima(x, dense.convolve(_select(pooled, unit, taps, keep=False)[0], *last), x, norm)
+    return pool.add_at_maxima(x, dense.convolve(_select(x, unit, taps, keep=False)[0], *last), x, norm)
 
 
 def forward(
@@ -91,19 +93,17 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor, list[Any]]:
     """The result, the map that is normalised, its statistics, and what else backward needs."""
     first, *_, last = _pairs(unit)
-    pooled = None if mode == "full" else pool.read_at_maxima(x, x)
-    source = x if pooled is None else pooled
     if mode == "conv":
-        inner, kept = _select(source, unit, taps, keep=True)
+        inner, kept = _select(x, unit, taps, keep=True)
     else:
-        qkv = dense.convolve(source, *first)
+        qkv = dense.convolve(x, *first, pool=mode == "pooled")
         inner, saved = attention.forward(qkv)
         kept = [qkv, saved]
     raw = dense.convolve(inner, *last, skip=x if mode == "full" else None)
     if mode == "conv":
         raw = pool.add_at_maxima(x, raw, x)
     result, statistics = norm_act.forward(raw, *norm, None, eps=[eps], activation="none")
-    return pool.add_at_maxima(x, result, x) if mode == "pooled" else result, raw, statistics, [pooled, inner, *kept]
+    return pool.add_at_maxima(x, result, x) if mode == "pooled" else result, raw, statistics, [inner, *kept]
 
 
 def backward(
@@ -117,7 +117,7 @@ def backward(
     extras: Sequence[Any],
 ) -> tuple[Tensor, list[Any], list[Any]]:
     """The gradients of x, of the norm's weight and bias, and of `unit`."""
-    (first, *_, last), (raw, statistics, (pooled, inner, *kept)) = _pairs(unit), extras
+    (first, *_, last), (raw, statistics, (inner, *kept)) = _pairs(unit), extras
     above = pool.read_at_maxima(x, grad) if mode == "pooled" else grad
     grads: list[Any] = norm_act.backward(
         above, [statistics], [True] * 3 + [False] * 3, raw, *norm, None, eps=[eps], activation="none"
@@ -129,8 +129,8 @@ def backward(
     else:
         grad_inner = dense.convolve(grad_last, last[0], transposed=True)
         grad_first, between = attention.gradient(grad_inner, *kept), []
-    grad_x = dense.convolve(grad_first, first[0], transposed=True, skip=direct if pooled is None else None)
-    if pooled is not None:
+    grad_x = dense.convolve(grad_first, first[0], transposed=True, skip=direct if mode == "full" else None)
+    if mode != "full":
         grad_x = pool.add_at_maxima(x, grad_x, direct)
-    ends = dense.parameter_grads(x if pooled is None else pooled, grad_first, *first)
+    ends = dense.parameter_grads(x, grad_first, *first, pool=mode != "full")
     return grad_x, grads[1:3], [*ends, *between, *dense.parameter_grads(inner, grad_last, *last)]
