@@ -51,4 +51,5 @@ def sweep_tiles(kind: str, expand: Tensor) -> Tiles:
         return tiles
     units = block_size(hidden, 16, 128)
     warps = 8 if units == 128 else 4
-    return Tiles(32 if width == 256 else 64, units, width, width, warps, 2, 1 if width > 64 else 16 // warps)
+    resident = 1 if width > 64 else (12 if kind == "input" else 16) // warps  # as many as the registers hold
+    return Tiles(32 if width == 256 else 64, units, width, width, warps, 2, resident)
