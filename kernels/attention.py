@@ -6,7 +6,6 @@ launch over the queries and a launch over the keys, so that nothing is added ato
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -20,6 +19,7 @@ from .launch import cdiv
 from .pixels import empty_pixels, pitched, sized_jit
 
 _SCALE = tl.constexpr(0.5 * 1.4426950408889634)
+_QUERIES, _KEYS = 32, 64
 
 
 @triton.jit
@@ -80,7 +80,8 @@ def _attention_forward(
     ceiling = tl.full((4 * QUERIES,), -float("inf"), tl.float32)
     total = tl.zeros((4 * QUERIES,), tl.float32)
     mixed = tl.zeros((4 * QUERIES, 16), tl.float32)
-    for start in range(0, length, KEYS):
+    start = 0
+    while start < length:
         source = start + tl.arange(0, KEYS)
         keys, values = _keys_and_values(qkv, PITCH, image, source, channel, length, CHANNELS)
         absent = tl.where(source < length, 0.0, -float("inf"))
@@ -90,11 +91,11 @@ def _attention_forward(
         total = total * decay + tl.sum(weights, 1)
         mixed = dot(weights, values, mixed * decay[:, None], DTYPE, PRECISION)
         ceiling = raised
+        start += KEYS
     mixed /= total[:, None]
     tl.store(result + pixel[:, None] * CHANNELS + channel[None, :], mixed, own)
-    if saved is not None:
-        tl.store(_saved_outputs(saved, head, position, length), mixed, own)
-        tl.store(saved + (head * 5 + 4) * length + position, ceiling + tl.log2(total), exists)
+    tl.store(_saved_outputs(saved, head, position, length), mixed, own)
+    tl.store(saved + (head * 5 + 4) * length + position, ceiling + tl.log2(total), exists)
 
 
 @sized_jit
@@ -123,13 +124,15 @@ def _attention_query_grads(
     tl.store(expectations + head * length + position, expected, exists)
     log_total = tl.load(saved + (head * 5 + 4) * length + position, exists, 0.0)
     total = tl.zeros((4 * QUERIES, 16), tl.float32)
-    for start in range(0, length, KEYS):
+    start = 0
+    while start < length:
         source = start + tl.arange(0, KEYS)
         keys, values = _keys_and_values(qkv, PITCH, image, source, channel, length, CHANNELS)
         logits = dot(queries, tl.trans(keys), None, DTYPE, PRECISION) * _SCALE - log_total[:, None]
         weights = tl.where((source < length)[None, :], tl.exp2(logits), 0.0)
         grad_logits = weights * (dot(above, tl.trans(values), None, DTYPE, PRECISION) - expected[:, None])
         total = dot(grad_logits, keys, total, DTYPE, PRECISION)
+        start += KEYS
     tl.store(grad_qkv + pixel[:, None] * (3 * CHANNELS) + channel[None, :], 0.5 * total, own)
 
 
@@ -155,7 +158,8 @@ def _attention_key_grads(
     keys, values = _keys_and_values(qkv, PITCH, image, source, channel, length, CHANNELS)
     grad_keys = tl.zeros((KEYS, 16), tl.float32)
     grad_values = tl.zeros((KEYS, 16), tl.float32)
-    for start in range(0, length, QUERIES):
+    start = 0
+    while start < length:
         pixel, head, position, exists, own = _query_rows(image, group, start, length, CHANNELS, QUERIES)
         queries = _read_queries(qkv, PITCH, pixel, channel, exists, own, CHANNELS)
         above = _read_queries(grad, GRAD_PITCH, pixel, channel, exists, own, CHANNELS)
@@ -165,48 +169,32 @@ def _attention_key_grads(
         grad_values = dot(weights, above, grad_values, DTYPE, PRECISION)
         grad_logits = weights * (dot(values, tl.trans(above), None, DTYPE, PRECISION) - expected[None, :])
         grad_keys = dot(grad_logits, queries, grad_keys, DTYPE, PRECISION)
+        start += QUERIES
     inside = (source < length)[:, None] & (channel < CHANNELS)[None, :]
     target = grad_qkv + (image * length + source)[:, None] * (3 * CHANNELS) + CHANNELS + channel[None, :]
     tl.store(target, 0.5 * grad_keys, inside)
     tl.store(target + CHANNELS, grad_values, inside)
 
 
-def _tiles(kernel: Any, qkv: Tensor) -> tuple[int, int, int, int]:
-    """Queries, keys, warps and stages."""
-    if qkv.element_size() == 4:
-        return (8, 64, 4, 2) if kernel is _attention_key_grads else (16, 32, 4, 2)
-    return 16, 64, 4, 2
-
-
-def _launch(kernel: Any, qkv: Tensor, *arguments: Any) -> None:
+def _grid(qkv: Tensor, block: int) -> tuple[int]:
     n, channels, height, width = qkv.shape
-    queries, keys, warps, stages = _tiles(kernel, qkv)
-    tiles = cdiv(height * width, keys if kernel is _attention_key_grads else queries)
-    sizes = height * width, channels // 3, queries, keys, matmul_precision()
-    kernel[(n * cdiv(channels // 3, 16) * tiles,)](
-        *pitched(qkv), *arguments, *sizes, num_warps=warps, num_stages=stages
-    )
-
-
-def attend(qkv: Tensor, saved: Tensor | None = None) -> Tensor:
-    n, channels, height, width = qkv.shape
-    result = empty_pixels(qkv, n, channels // 3, height, width)
-    _launch(_attention_forward, qkv, result, saved)
-    return result
+    return (n * cdiv(channels // 3, 16) * cdiv(height * width, block),)
 
 
 def forward(qkv: Tensor) -> list[Tensor]:
+    n, channels, height, width = qkv.shape
+    result = empty_pixels(qkv, n, channels // 3, height, width)
     saved = qkv.new_empty(saved_shape(qkv), dtype=torch.float32)
-    return [attend(qkv, saved), saved]
-
-
-def gradient(grad: Tensor, qkv: Tensor, saved: Tensor) -> Tensor:
-    qkv, grad_qkv, (n, heads, _, length) = pitched(qkv)[0], empty_pixels(qkv, *qkv.shape), saved.shape
-    arguments = *pitched(grad), saved, saved.new_empty((n, heads, length)), grad_qkv
-    _launch(_attention_query_grads, qkv, *arguments)
-    _launch(_attention_key_grads, qkv, *arguments)
-    return grad_qkv
+    sizes = height * width, channels // 3, _QUERIES, _KEYS // 2 if qkv.element_size() == 4 else _KEYS
+    _attention_forward[_grid(qkv, _QUERIES)](*pitched(qkv), result, saved, *sizes, matmul_precision())
+    return [result, saved]
 
 
 def backward(grad: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], qkv: Tensor) -> list[Tensor | None]:
-    return [gradient(grad, qkv, extras[0].contiguous())]
+    saved, grad_qkv = extras[0].contiguous(), empty_pixels(qkv, *qkv.shape)
+    n, heads, _, length = saved.shape
+    arguments = *pitched(qkv), *pitched(grad), saved, saved.new_empty((n, heads, length)), grad_qkv, length, 4 * heads
+    narrow = 2 if qkv.element_size() == 4 else 1
+    _attention_query_grads[_grid(qkv, _QUERIES)](*arguments, _QUERIES, _KEYS // 2 // narrow, matmul_precision())
+    _attention_key_grads[_grid(qkv, _KEYS)](*arguments, _QUERIES // 2 // narrow, _KEYS, matmul_precision())
+    return [grad_qkv]

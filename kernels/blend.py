@@ -34,16 +34,9 @@ def _around(planes, index, y, x, height, width, DIRECTION: tl.constexpr):
 
 
 @triton.jit
-def _tap_places(output, input, INTERLEAVED: tl.constexpr):
-    """A channels-last weight has its two inputs interleaved."""
-    tap = tl.arange(0, 64)
-    return 98 * output + (2 * tap + input if INTERLEAVED else 49 * input + tap), tap < 49
-
-
-@triton.jit
 def _taps(weight, output, input):
-    places, exists = _tap_places(output, input, weight[1])
-    return tl.load(weight[0] + places, exists, 0.0).to(tl.float32)[None, :]
+    tap = tl.arange(0, 64)
+    return tl.load(weight + (2 * output + input) * 49 + tap, tap < 49, 0.0).to(tl.float32)[None, :]
 
 
 @triton.jit
@@ -113,8 +106,7 @@ def _blend_backward(
         to_mean += around * _taps(weight, m, 0)
         to_maximum += around * _taps(weight, m, 1)
         for index in tl.static_range(2):
-            places, exists = _tap_places(m, index, weight[1])
-            tl.store(row + places, tl.sum(around * planes[index], 0), exists)
+            tl.store(row + (2 * m + index) * 49 + tap, tl.sum(around * planes[index], 0), tap < 49)
         centre = tl.load(_plane(logit_grads, 2 * image + m, y, x, height, width), y < height, 0.0)
         tl.store(row + 196 + m, tl.sum(centre, 0))
     number = tl.where(channel < TILE[0], channel, 2 * TILE[0])[None, :]
@@ -133,18 +125,13 @@ def _tiles(x: Tensor) -> tuple[tuple[int], tuple[int, int, int]]:
     return tiles_over(n, channels, height * width, min(32 * block, 2048), block)
 
 
-def _in_memory(weight: Tensor) -> tuple[Tensor, tl.constexpr]:
-    interleaved = weight.is_contiguous(memory_format=torch.channels_last)
-    return weight if interleaved else weight.contiguous(), tl.constexpr(interleaved)
-
-
 def forward(near: Tensor, far: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
     n, _, height, width = near.shape
     maps, pitches = zip(pitched(near), pitched(far), strict=True)
     result, saved = empty_pixels(near, *near.shape), near.new_empty((n, 4, height, width), dtype=torch.float32)
     grid, tile = _tiles(near)
     _summarise[grid](*maps, pitches, saved, height, width, tile)
-    _blend_forward[grid](*maps, pitches, _in_memory(weight), bias.contiguous(), saved, result, height, width, tile)
+    _blend_forward[grid](*maps, pitches, weight.contiguous(), bias.contiguous(), saved, result, height, width, tile)
     return [result, saved]
 
 
@@ -163,7 +150,6 @@ def backward(
     shared = *maps[:2], pitches, maps[2], saved, saved.new_empty((n, 2, height, width))
     grads, partials = (empty_pixels(near, *near.shape), empty_pixels(far, *far.shape)), saved.new_empty((grid[0], 198))
     _logit_grads[grid](*shared, height, width, tile)
-    filters = _in_memory(weight)
-    _blend_backward[grid](*shared, filters, grads, partials, height, width, tile)
-    sums = sum_parts(partials)
-    return [*grads, sums.as_strided(weight.shape, filters[0].stride()), sums[-2:]]
+    _blend_backward[grid](*shared, weight.contiguous(), grads, partials, height, width, tile)
+    sums = sum_parts(partials, weight.dtype)
+    return [*grads, sums[:-2].view(weight.shape), sums[-2:]]

@@ -10,7 +10,6 @@ from steelblocks.ops.pool import pooled_size
 
 from .launch import cdiv
 from .pixels import empty_pixels, pitched, place_of, read, sized_jit, tiles_over, write
-from .rows import Norm, normalised
 
 
 @triton.jit
@@ -45,13 +44,11 @@ def _add_at_maxima(
     PITCH: tl.constexpr,
     values,
     VALUES_PITCH: tl.constexpr,
-    onto,
-    ONTO_PITCH: tl.constexpr,
-    norm,
     result,
     height,
     width,
     TILE: tl.constexpr,
+    ONTO_INPUT: tl.constexpr,
 ):
     """The windows here also cover an odd last row or column, where there is no value to add."""
     image, y, x, channel = place_of(tl.program_id(0), (height + 1) // 2, (width + 1) // 2, TILE)
@@ -60,9 +57,8 @@ def _add_at_maxima(
     value = read(values, VALUES_PITCH, image, y, x, channel, rows, columns, TILE)
     for k in tl.static_range(4):
         total = tl.where(winner == k, value, 0.0)
-        if onto is not None:
-            total += read(onto, ONTO_PITCH, image, 2 * y + k // 2, 2 * x + k % 2, channel, height, width, TILE)
-        total = normalised(total, norm, channel, TILE[0])
+        if ONTO_INPUT:
+            total += read(input, PITCH, image, 2 * y + k // 2, 2 * x + k % 2, channel, height, width, TILE)
         write(result, image, 2 * y + k // 2, 2 * x + k % 2, channel, height, width, TILE, total)
 
 
@@ -75,13 +71,11 @@ def read_at_maxima(x: Tensor, source: Tensor) -> Tensor:
     return result
 
 
-def add_at_maxima(x: Tensor, values: Tensor, onto: Tensor | None, norm: Norm | None = None) -> Tensor:
-    """`values` at the places of x's maxima, added to `onto` and then put through `norm`, if they are given."""
+def add_at_maxima(x: Tensor, values: Tensor, onto_input: bool) -> Tensor:
     n, channels, height, width = x.shape
     result = empty_pixels(x, *x.shape)
     grid, tile = tiles_over(n, channels, cdiv(height, 2) * cdiv(width, 2))
-    base = (None, 0) if onto is None else pitched(onto)
-    _add_at_maxima[grid](*pitched(x), *pitched(values), *base, norm, result, height, width, tile)
+    _add_at_maxima[grid](*pitched(x), *pitched(values), result, height, width, tile, onto_input)
     return result
 
 
@@ -91,4 +85,4 @@ def forward(x: Tensor) -> list[Tensor]:
 
 
 def backward(grad: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], x: Tensor) -> list[Tensor | None]:
-    return [add_at_maxima(x, grad, None)]
+    return [add_at_maxima(x, grad, False)]

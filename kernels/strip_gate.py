@@ -1,7 +1,7 @@
 """The strip gate: a launch to pool and blur, one for the four strips, `norm_act` on the coarse map, and the product.
 
 Only the first and last steps touch the full-resolution map. Backward finds the maxima again and gathers, so nothing
-is added atomically. The strips are merged into one 13×13 window by a few more programs in each pass's first launch.
+is added atomically.
 """
 
 # Kernels build tuples in unrolled loops, which mypy takes for changes of type.
@@ -15,40 +15,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from steelblocks.ops.strip_gate import REACH, SIDE, empty_coarse
+from steelblocks.ops.strip_gate import empty_coarse
 
-from . import depthwise, norm_act
-from .depthwise import column_grads
-from .launch import cdiv
+from . import norm_act
+from .launch import cdiv, processors
 from .pixels import empty_pixels, pitched, place_of, read, sized_jit, tiles_over, write, zeros_over
-from .rows import Norm
 from .statistics import sum_parts
 
 _LOWEST = tl.constexpr(-float("inf"))
-_REACH, _SIDE, _MERGED = tl.constexpr(REACH), tl.constexpr(SIDE), tl.constexpr(256)
-
-
-@triton.jit
-def _strip_weight(strip: tl.constexpr, row, column):
-    """Which of a channel's weights a strip has at a place in the window, and whether it has one."""
-    along = (column if strip % 2 else row) - _REACH
-    across = (row if strip % 2 else column) - _REACH + strip // 2 * along
-    return 33 * strip + 3 * (along + 5) + across + 1, (tl.abs(along) <= 5) & (tl.abs(across) <= 1)
-
-
-@triton.jit
-def _merge_strips(strips, taps, CHANNELS: tl.constexpr):
-    """The first programs of a launch fill `taps`. The others are given their number among themselves."""
-    size: tl.constexpr = _SIDE * _SIDE * CHANNELS
-    program = tl.program_id(0) - (size + _MERGED - 1) // _MERGED
-    if program < 0:
-        index = tl.program_id(0) * _MERGED + tl.arange(0, _MERGED)
-        tap, total = index // CHANNELS, tl.zeros(index.shape, tl.float32)
-        for strip in tl.static_range(4):
-            weight, exists = _strip_weight(strip, tap // _SIDE, tap % _SIDE)
-            total += tl.load(strips + index % CHANNELS * 132 + weight, exists, 0.0).to(tl.float32)
-        tl.store(taps + index, total, index < size)
-    return program
 
 
 @triton.jit
@@ -91,11 +65,11 @@ def _row_maxima(input, PITCH: tl.constexpr, image, y, x, channel, height, width,
     return _larger(_larger(left, middle), right)
 
 
-@triton.jit
-def _blur_tile(program, input, PITCH: tl.constexpr, blurred, height, width, TILE: tl.constexpr):
+@sized_jit
+def _pool_and_blur(input, PITCH: tl.constexpr, blurred, height, width, TILE: tl.constexpr):
     """The blur reads only from a 4×4 patch of pooled pixels, if the last patch is moved back inside the map."""
     rows, columns = (height + 2) // 3, (width + 2) // 3
-    image, i, j, channel = place_of(program, rows, columns, TILE)
+    image, i, j, channel = place_of(tl.program_id(0), rows, columns, TILE)
     top, left = tl.minimum(3 * i - 1, height - 4), tl.minimum(3 * j - 1, width - 4)
     total = zeros_over(i, channel)
     above, middle = (total, total, total, total), (total, total, total, total)
@@ -111,22 +85,55 @@ def _blur_tile(program, input, PITCH: tl.constexpr, blurred, height, width, TILE
     write(blurred, image, i, j, channel, rows, columns, TILE, total)
 
 
-@sized_jit
-def _pool_and_blur(strips, taps, input, PITCH: tl.constexpr, blurred, height, width, TILE: tl.constexpr):
-    program = _merge_strips(strips, taps, TILE[0])
-    if program >= 0:
-        _blur_tile(program, input, PITCH, blurred, height, width, TILE)
+@triton.jit
+def _strip_offset(strip, along, across):
+    across = across - strip // 2 * along
+    return along + strip % 2 * (across - along), across + strip % 2 * (along - across)
+
+
+@triton.jit
+def _reaches_map(step, height, width):
+    """False if a row of three weights lies so far along its strip that it only ever meets padding."""
+    side = height + step // 11 % 2 * (width - height)
+    return (side > step % 11 - 5) & (side > 5 - step % 11)
 
 
 @sized_jit
-def _strip_grads(
-    blurred, grad, partials, count, height, width, TILE: tl.constexpr, SIDE: tl.constexpr, DILATION: tl.constexpr
-):
-    part, channel, sums = column_grads(blurred, grad, count, height, width, TILE, SIDE, DILATION)
-    for row in tl.static_range(SIDE):
-        for strip in tl.static_range(4):
-            weight, exists = _strip_weight(strip, tl.cast(row, tl.int32), tl.program_id(1))
-            tl.store(partials + (part * TILE[0] + channel) * 132 + weight, sums[row], exists & (channel < TILE[0]))
+def _filter(source, strips, target, height, width, TILE: tl.constexpr, DIRECTION: tl.constexpr):
+    """On coarse maps. A direction of -1 gives the transpose."""
+    image, y, x, channel = place_of(tl.program_id(0), height, width, TILE)
+    total = zeros_over(y, channel)
+    for step in range(44):
+        if _reaches_map(step, height, width):
+            for k in tl.static_range(3):
+                dy, dx = _strip_offset(step // 11, step % 11 - 5, k - 1)
+                weight = tl.load(strips + channel * 132 + (3 * step + k), channel < TILE[0], 0.0).to(tl.float32)
+                row, column = y + DIRECTION * dy, x + DIRECTION * dx
+                total += weight[None, :] * read(source, TILE[0], image, row, column, channel, height, width, TILE)
+    write(target, image, y, x, channel, height, width, TILE, total)
+
+
+@sized_jit
+def _strip_grads(blurred, grad, partials, count, height, width, TILE: tl.constexpr):
+    """Axis 1 counts rows of three weights. The programs of axis 0 take the `count` tiles in turns."""
+    blocks: tl.constexpr = (TILE[0] + TILE[2] - 1) // TILE[2]
+    step = tl.program_id(1)
+    mine = tl.program_id(0) % blocks * TILE[2] + tl.arange(0, TILE[2])
+    zeros = zeros_over(tl.arange(0, TILE[1]), mine)
+    totals = (zeros, zeros, zeros)
+    tile = tl.where(_reaches_map(step, height, width), tl.program_id(0), count)
+    while tile < count:
+        image, y, x, channel = place_of(tile, height, width, TILE)
+        above = read(grad, TILE[0], image, y, x, channel, height, width, TILE)
+        added = ()
+        for k in tl.static_range(3):
+            dy, dx = _strip_offset(step // 11, step % 11 - 5, k - 1)
+            added += (totals[k] + above * read(blurred, TILE[0], image, y + dy, x + dx, channel, height, width, TILE),)
+        totals = added
+        tile += tl.num_programs(0)
+    row = partials + (tl.program_id(0) // blocks * TILE[0] + mine) * 132 + 3 * step
+    for k in tl.static_range(3):
+        tl.store(row + k, tl.sum(totals[k], 0), mine < TILE[0])
 
 
 @triton.jit
@@ -143,13 +150,13 @@ def _apply_gate(input, PITCH: tl.constexpr, gate, result, height, width, TILE: t
     write(result, image, y, x, channel, height, width, TILE, value)
 
 
-@triton.jit
-def _gate_grad_tile(
-    program, input, PITCH: tl.constexpr, grad, GRAD_PITCH: tl.constexpr, grad_gate, height, width, TILE: tl.constexpr
+@sized_jit
+def _gate_grad(
+    input, PITCH: tl.constexpr, grad, GRAD_PITCH: tl.constexpr, grad_gate, height, width, TILE: tl.constexpr
 ):
     """A coarse pixel gates at most 3×3 fine ones."""
     rows, columns = (height + 2) // 3, (width + 2) // 3
-    image, i, j, channel = place_of(program, rows, columns, TILE)
+    image, i, j, channel = place_of(tl.program_id(0), rows, columns, TILE)
     top, bottom = _first_resized_to(i, height), _first_resized_to(i + 1, height)
     left, right = _first_resized_to(j, width), _first_resized_to(j + 1, width)
     total = zeros_over(i, channel)
@@ -162,22 +169,13 @@ def _gate_grad_tile(
     write(grad_gate, image, i, j, channel, rows, columns, TILE, total)
 
 
-@sized_jit
-def _gate_grad(
-    strips,
-    taps,
-    input,
-    PITCH: tl.constexpr,
-    grad,
-    GRAD_PITCH: tl.constexpr,
-    grad_gate,
-    height,
-    width,
-    TILE: tl.constexpr,
-):
-    program = _merge_strips(strips, taps, TILE[0])
-    if program >= 0:
-        _gate_grad_tile(program, input, PITCH, grad, GRAD_PITCH, grad_gate, height, width, TILE)
+@triton.jit
+def _routed(values, grads):
+    """What the middle of five values gets from the three windows that hold it. The first maximum wins."""
+    beats_before, holds_after = values[2] > values[1], values[2] >= values[3]
+    as_last = tl.where(beats_before & (values[2] > values[0]), grads[0], 0.0)
+    as_first = tl.where(holds_after & (values[2] >= values[4]), grads[2], 0.0)
+    return as_last + as_first + tl.where(beats_before & holds_after, grads[1], 0.0)
 
 
 @triton.jit
@@ -192,91 +190,83 @@ def _pooled_grad(grad_blurred, image, y, x, channel, height, width, TILE: tl.con
 
 
 @sized_jit
-def _route(input, PITCH: tl.constexpr, grad_blurred, routed, height, width, TILE: tl.constexpr):
-    """Each 3×3 window's gradient, with the place of its first maximum in the last four bits."""
+def _strip_input_grad(
+    input,
+    PITCH: tl.constexpr,
+    grad,
+    GRAD_PITCH: tl.constexpr,
+    gate,
+    grad_blurred,
+    grad_input,
+    height,
+    width,
+    TILE: tl.constexpr,
+):
+    """A 3×3 maximum is a maximum along rows and then along columns, so its gradient goes back one axis at a time."""
     image, y, x, channel = place_of(tl.program_id(0), height, width, TILE)
-    best = read(input, PITCH, image, y - 1, x - 1, channel, height, width, TILE, _LOWEST)
-    winner = tl.zeros(best.shape, tl.int32)
-    for k in tl.static_range(1, 9):
-        value = read(input, PITCH, image, y + (k // 3 - 1), x + (k % 3 - 1), channel, height, width, TILE, _LOWEST)
-        best, winner = tl.maximum(best, value), tl.where(value > best, k, winner)
-    bits = _pooled_grad(grad_blurred, image, y, x, channel, height, width, TILE).to(tl.int32, bitcast=True)
-    write(routed, image, y, x, channel, height, width, TILE, (bits & -16 | winner).to(tl.float32, bitcast=True))
-
-
-@sized_jit
-def _strip_input_grad(grad, GRAD_PITCH: tl.constexpr, gate, routed, grad_input, height, width, TILE: tl.constexpr):
-    image, y, x, channel = place_of(tl.program_id(0), height, width, TILE)
+    value = read(input, PITCH, image, y, x, channel, height, width, TILE)
     total = read(grad, GRAD_PITCH, image, y, x, channel, height, width, TILE)
     total *= _gate_at(gate, image, y, x, channel, height, width, TILE)
-    for k in tl.static_range(9):
-        value = read(routed, TILE[0], image, y - (k // 3 - 1), x - (k % 3 - 1), channel, height, width, TILE)
-        bits = value.to(tl.int32, bitcast=True) ^ k
-        total += tl.where(bits & 15 == 0, bits.to(tl.float32, bitcast=True), 0.0)
+    for window in range(3):
+        centre = x + (window - 1)
+        maxima, pooled = (), ()
+        for dy in tl.static_range(-2, 3):
+            maxima += (_row_maxima(input, PITCH, image, y + dy, (centre, 0), channel, height, width, TILE),)
+        for dy in tl.static_range(-1, 2):
+            pooled += (_pooled_grad(grad_blurred, image, y + dy, centre, channel, height, width, TILE),)
+        wins = value == maxima[2]
+        for dx in tl.static_range(-1, 1):
+            rival = read(input, PITCH, image, y, centre + dx, channel, height, width, TILE, _LOWEST)
+            wins &= (value > rival) | (centre + dx >= x)[:, None]
+        total += tl.where(wins, _routed(maxima, pooled), 0.0)
     write(grad_input, image, y, x, channel, height, width, TILE, total)
 
 
-def _tiles(x: Tensor, elements: int) -> tuple[tuple[int], tuple[int, int, int]]:
+def _tiles(x: Tensor, elements: int, widest: int = 64) -> tuple[tuple[int], tuple[int, int, int]]:
     n, channels, height, width = x.shape
-    return tiles_over(n, channels, height * width, elements)
+    return tiles_over(n, channels, height * width, elements, widest)
 
 
-def _to_coarse(kernel: Any, x: Tensor, strips: Tensor, *maps: Any) -> tuple[Tensor, Tensor]:
-    """The coarse map that a kernel makes, and the taps."""
-    coarse, taps = empty_coarse(x), x.new_empty((SIDE, SIDE, x.shape[1]), dtype=torch.float32)
-    (programs,), tile = _tiles(coarse, 512)
-    kernel[(programs + cdiv(taps.numel(), _MERGED.value),)](
-        strips.contiguous(), taps, *pitched(x), *maps, coarse, *x.shape[2:], tile
-    )
-    return coarse, taps
-
-
-def _gated(x: Tensor, gate: Tensor) -> Tensor:
-    result, (grid, tile) = empty_pixels(x, *x.shape), _tiles(x, 1024)
-    _apply_gate[grid](*pitched(x), gate, result, *x.shape[2:], tile)
-    return result
-
-
-def infer(x: Tensor, strips: Tensor, norm: Norm) -> Tensor:
-    """The result alone, for given statistics."""
-    return _gated(x, depthwise.convolve(*_to_coarse(_pool_and_blur, x, strips), None, 1, gate_norm=norm))
+def _filtered(source: Tensor, strips: Tensor, direction: int) -> Tensor:
+    target = torch.empty_like(source)
+    grid, tile = _tiles(source, 512, 16)
+    _filter[grid](source, strips.contiguous(), target, *source.shape[2:], tile, direction)
+    return target
 
 
 def forward(x: Tensor, strips: Tensor, *norm: Any, eps: float) -> list[Tensor]:
-    x = pitched(x)[0]
-    blurred, taps = _to_coarse(_pool_and_blur, x, strips)
-    filtered = depthwise.convolve(blurred, taps, None, 1)
+    pixels, size = pitched(x), x.shape[2:]
+    blurred, result = empty_coarse(x), empty_pixels(x, *x.shape)
+    grid, tile = _tiles(blurred, 512)
+    _pool_and_blur[grid](*pixels, blurred, *size, tile)
+    filtered = _filtered(blurred, strips, 1)
     gate, statistics = norm_act.forward(filtered, *norm, None, eps=[eps], activation="sigmoid")
-    return [_gated(x, gate), statistics, blurred, filtered, gate]
-
-
-def gradients(
-    grad: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], x: Tensor, strips: Tensor, *norm: Any, eps: float
-) -> list[Tensor | None]:
-    """As `backward`, but the strips' gradient is rows of partial sums."""
-    blurred, filtered, gate = (coarse.contiguous(memory_format=torch.channels_last) for coarse in extras[1:])
-    (x, pitch), above = pitched(x), pitched(grad)
-    grad_gate, taps = _to_coarse(_gate_grad, x, strips, *above)
-    grad_filtered, *norm_grads, _ = norm_act.backward(
-        grad_gate, extras[:1], [True, *needs[2:], False], filtered, *norm, None, eps=[eps], activation="sigmoid"
-    )
-    assert grad_filtered is not None
-    grad_x = partials = None
-    if needs[0]:
-        grad_blurred = depthwise.convolve(grad_filtered, taps, None, 1, transposed=True)
-        routed, grad_x = empty_pixels(x, *x.shape, dtype=torch.float32), empty_pixels(x, *x.shape)
-        grid, tile = _tiles(x, 1024)
-        _route[grid](x, pitch, grad_blurred, routed, *x.shape[2:], tile)
-        _strip_input_grad[grid](*above, gate, routed, grad_x, *x.shape[2:], tile)
-    if needs[1]:
-        parts, columns, settings = depthwise.grads_launch(blurred, SIDE, 1)
-        partials = gate.new_empty((parts, strips.numel()))
-        _strip_grads[columns](blurred, grad_filtered, partials, *settings)
-    return [grad_x, partials, *norm_grads]
+    grid, tile = _tiles(x, 1024)
+    _apply_gate[grid](*pixels, gate, result, *size, tile)
+    return [result, statistics, blurred, filtered, gate]
 
 
 def backward(
     grad: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], x: Tensor, strips: Tensor, *norm: Any, eps: float
 ) -> list[Tensor | None]:
-    grad_x, partials, *norm_grads = gradients(grad, extras, needs, x, strips, *norm, eps=eps)
-    return [grad_x, None if partials is None else sum_parts(partials, strips.dtype).view(strips.shape), *norm_grads]
+    statistics = extras[0]
+    blurred, filtered, gate = (coarse.contiguous(memory_format=torch.channels_last) for coarse in extras[1:])
+    maps, size, grad_gate = (*pitched(x), *pitched(grad)), x.shape[2:], torch.empty_like(gate)
+    grid, tile = _tiles(gate, 1024)
+    _gate_grad[grid](*maps, grad_gate, *size, tile)
+    grad_filtered, *norm_grads, _ = norm_act.backward(
+        grad_gate, [statistics], [True, *needs[2:], False], filtered, *norm, None, eps=[eps], activation="sigmoid"
+    )
+    assert grad_filtered is not None
+    grad_x = grad_strips = None
+    if needs[1]:
+        blocks = cdiv(tile[0], tile[2])
+        parts = min(grid[0] // blocks, cdiv(processors(x.device), 4 * blocks))
+        partials = gate.new_empty((parts, *strips.shape))
+        _strip_grads[(parts * blocks, 44)](blurred, grad_filtered, partials, grid[0], *gate.shape[2:], tile)
+        grad_strips = sum_parts(partials, strips.dtype)
+    if needs[0]:
+        grad_x = empty_pixels(x, *x.shape)
+        grid, tile = _tiles(x, 512)
+        _strip_input_grad[grid](*maps, gate, _filtered(grad_filtered, strips, -1), grad_x, *size, tile)
+    return [grad_x, grad_strips, *norm_grads]

@@ -1,8 +1,5 @@
 """BatchNorm's running statistics and its count of batches, in one launch where torch takes four."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -28,20 +25,6 @@ def _track(statistics, pitch, mean, variance, batches, momentum, unbias, channel
     _move(variance + channel, tl.load(statistics + pitch + channel, inside) * unbias, inside, momentum)
     if tl.program_id(0) == 0:
         tl.store(batches, tl.load(batches) + 1)
-
-
-@triton.jit
-def _track_all(jobs, BLOCK: tl.constexpr):
-    for number in tl.static_range(len(jobs)):
-        job = jobs[number]
-        if tl.program_id(1) == number:
-            _track(job[0], job[1], job[2], job[3], job[4], job[5], job[6], job[7], BLOCK)
-
-
-def update_all(updates: Sequence[Sequence[Any]]) -> None:
-    """Several calls of `update` in one launch."""
-    jobs = tuple((batch, batch.stride(0), *others, batch.shape[1]) for batch, *others in updates)
-    _track_all[(cdiv(max(job[-1] for job in jobs), BLOCK), len(jobs))](jobs, BLOCK)
 
 
 def update(statistics: Tensor, mean: Tensor, variance: Tensor, batches: Tensor, momentum: float, unbias: float) -> None:

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .pixels import pitched
 from .pool import add_at_maxima, read_at_maxima
 
 
 def forward(x: Tensor, values: Tensor) -> list[Tensor]:
-    x = pitched(x)[0]
-    return [add_at_maxima(x, values, x)]
+    return [add_at_maxima(x, values, True)]
 
 
 def backward(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from steelblocks.layout import is_exporting
 from steelblocks.nn.conv import convolve, is_ordinary
 from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, track, uses_batch
-from steelblocks.ops import blend, lwga, lwga_block, pixel_mlp, strip_gate
+from steelblocks.ops import blend, lwga, pixel_mlp, strip_gate
 from steelblocks.ops.attention import HEAD_WIDTH, attention
 from steelblocks.ops.fork import fork
 from steelblocks.ops.lwga import FAR_DILATION, MODES
@@ -18,21 +18,17 @@ from steelblocks.ops.pool import pool
 from steelblocks.ops.reformat import in_format_of, to_channels_last
 from steelblocks.ops.unpool import add_unpooled
 
-
-def _window(size: int, dilation: int = 1, depthwise: bool = False) -> tuple[Any, ...]:
-    """That of a convolution with stride 1 and the padding that keeps the map's size."""
-    return (size, size), (1, 1), (dilation * (size // 2),) * 2, (dilation, dilation), depthwise
+# The context's convolutions that are not dense and 1×1: their size and dilation, and whether they are depthwise.
+_WINDOWS = {"near": (5, 1, True), "far": (7, FAR_DILATION, True), "select": (7, 1, False)}
 
 
-_POINTWISE, _LOCAL = _window(1), _window(3)
-_WINDOWS = {"near": _window(5, 1, True), "far": _window(7, FAR_DILATION, True), "select": _window(7)}  # the context's
-
-
-def _has_window(conv: Any, window: tuple[Any, ...] = _POINTWISE) -> bool:
-    """True for an ordinary convolution of this kind."""
-    if not is_ordinary(conv) or conv.groups != (conv.out_channels if window[4] else 1):
+def _has_window(conv: Any, size: int = 1, dilation: int = 1, depthwise: bool = False) -> bool:
+    """True for an ordinary convolution of this kind, with stride 1 and the padding that keeps the map's size."""
+    if not is_ordinary(conv) or conv.groups != (conv.out_channels if depthwise else 1):
         return False
-    return (conv.kernel_size, conv.stride, conv.padding, conv.dilation, window[4]) == window
+    padding = dilation * (size // 2)
+    window = conv.kernel_size, conv.stride, conv.padding, conv.dilation
+    return window == ((size, size), (1, 1), (padding, padding), (dilation, dilation))
 
 
 class PixelMlp(nn.Module):
@@ -137,7 +133,7 @@ class SelectiveKernel(nn.Module):
         near = convolve(self.near, features)
         far = convolve(self.far, near)
         near, far, select = convolve(self.reduce_near, near), convolve(self.reduce_far, far), self.select
-        if _has_window(select, _WINDOWS["select"]) and select.bias is not None:
+        if _has_window(select, 7) and select.bias is not None:
             blended = blend.operation(near, far, select.weight, select.bias)[0]
         else:
             blended = blend.blend_with(select, near, far)
@@ -196,76 +192,40 @@ class LWGA(nn.Module):
         self.context = Context(quarter, mode)
         self.mix = Mixer(channels, 2 * channels)
 
-    def _layers(self) -> tuple[list[Any], list[Any]] | None:
-        """The convolutions and the norms, or None unless a kernel can stand in for every layer.
-
-        On a GPU this is much of a call's time, so it goes round `Module.__getattr__`.
-        """
-        branches: list[Any] = [self._modules[name] for name in ("point", "local", "strips", "context", "mix")]
+    def _in_one_call(self, x: Tensor) -> Tensor | None:
+        """Inference as one operation, or None unless a kernel can stand in for every layer."""
+        if lwga.operation.backend(x) == "reference":
+            return None
+        branches = point, local, strips, context, mix = self.point, self.local, self.strips, self.context, self.mix
         if not all(map(is_plain, branches, (PointGate, Local, StripGate, Context, Mixer))):
             return None
-        point, local, strips, context, mix = [branch._modules for branch in branches]
-        convs = [point["expand"], point["reduce"], mix["expand"], mix["reduce"], local["conv"]]
-        norms = [point["norm"], mix["norm"], mix["out_norm"], local["norm"], strips["norm"], context["norm"]]
-        unit = context["unit"]
-        if not is_plain(unit, SelectiveKernel if branches[3].mode == "conv" else SelfAttention):
-            return None
-        convs += unit._modules.values()
-        windows = [_POINTWISE] * 4 + [_LOCAL] + [_WINDOWS.get(name, _POINTWISE) for name in unit._modules]
-        plain = all(map(_has_window, convs, windows)) and all(map(is_plain, norms, [nn.BatchNorm2d] * len(norms)))
-        return (convs, norms) if plain else None
-
-    def _in_one_call(self, x: Tensor) -> Tensor | None:
-        """The block as one operation, or None if it must be run in pieces."""
-        on_gpu = lwga_block.is_available(x)
-        if not on_gpu and (self.training or lwga.operation.backend(x) == "reference"):
-            return None
-        if (layers := self._layers()) is None:
-            return None
-        convs, norms = layers
-        children: Any = self._modules
-        mode, strip_weight = children["context"].mode, children["strips"]._parameters.get("weight")
-        # A host may have made parameters plain attributes. They are then not found here, and the pieces are run.
-        filters = [(conv._parameters.get("weight"), conv._parameters.get("bias", False)) for conv in convs]
-        affine = [(norm._parameters.get("weight"), norm._parameters.get("bias")) for norm in norms]
-        running = [(norm._buffers.get("running_mean"), norm._buffers.get("running_var")) for norm in norms]
-        if (
-            strip_weight is None
-            or any(first is None or second is None for first, second in affine + running)
-            or any(weight is None or bias is False for weight, bias in filters)
-            or any(bias is not None for _, bias in filters[:4])
-            or (mode == "conv" and filters[-3][1] is None)
+        unit: Any = context.unit
+        norms = point.norm, mix.norm, mix.out_norm, local.norm, strips.norm, context.norm
+        bare = point.expand, point.reduce, mix.expand, mix.reduce
+        if not (
+            is_plain(unit, SelectiveKernel if context.mode == "conv" else SelfAttention)
+            and all(is_plain(norm, nn.BatchNorm2d) and not norm.training for norm in norms)
+            and all(_has_window(conv) and conv.bias is None for conv in bare)
+            and _has_window(local.conv, 3)
+            and all(_has_window(conv, *_WINDOWS.get(name, ())) for name, conv in unit._modules.items())
+            and (context.mode != "conv" or unit.select.bias is not None)
         ):
             return None
-        buffers: list[Tensor] = []
-        momenta = []
-        if any(norm.training for norm in norms):
-            if not on_gpu:
-                return None
-            for norm, pair in zip(norms, running, strict=True):
-                batches = norm._buffers.get("num_batches_tracked")
-                if not (norm.training and norm.track_running_stats) or norm.momentum is None or batches is None:
-                    return None
-                buffers += *pair, batches
-                momenta.append(float(norm.momentum))
-            running = [(None, None)] * len(norms)
-        terms = [first + second for first, second in zip(affine, running, strict=True)]
-        tensors = [filters[0][0], *terms[0], filters[1][0], filters[2][0], *terms[1], filters[3][0], *terms[2]]
-        tensors += *filters[4], *terms[3], strip_weight, *terms[4], *terms[5]
-        for pair in filters[5:]:
-            tensors += pair
-        if not buffers and needs_grad(x, *tensors):
+        terms = [(norm.weight, norm.bias, norm.running_mean, norm.running_var) for norm in norms]
+        if any(tensor is None for norm in terms for tensor in norm):
             return None
-        eps = [float(norm.eps) for norm in norms]
-        if not on_gpu:
-            return lwga.operation(x, *tensors, mode=mode, eps=eps)[0]
-        result = lwga_block.run(x, tensors, buffers, mode, eps, momenta)
-        return None if result is None else in_format_of(result, x)
+        tensors = [bare[0].weight, *terms[0], bare[1].weight, bare[2].weight, *terms[1], bare[3].weight, *terms[2]]
+        tensors += local.conv.weight, local.conv.bias, *terms[3], strips.weight, *terms[4], *terms[5]
+        for conv in unit._modules.values():
+            tensors += conv.weight, conv.bias
+        if needs_grad(x, *tensors):
+            return None
+        return lwga.operation(x, *tensors, mode=context.mode, eps=[float(norm.eps) for norm in norms])[0]
 
     def forward(self, x: Tensor) -> Tensor:
         if not is_exporting() and (x.dim() != 4 or x.shape[1] != self.channels or 0 in x.shape[2:]):
             raise ValueError(f"expected an N×{self.channels}×H×W input with H, W ≥ 1, got {tuple(x.shape)}")
-        if (result := self._in_one_call(x)) is not None:
+        if not self.training and (result := self._in_one_call(x)) is not None:
             return result
         skip, quarter = to_channels_last(x), self.channels // 4
         lowered = autocast(skip)

@@ -9,7 +9,7 @@ and variance, and an MLP is its first weight, its norm and its second weight. `e
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,33 +25,13 @@ FAR_DILATION = 3
 _BEFORE_CONTEXT = 31  # tensors
 
 
-class Layers(NamedTuple):
-    point: list[Any]
-    mixer: list[Any]
-    outer: list[Any]
-    local: list[Any]
-    local_norm: list[Any]
-    strips: list[Any]
-    norm: list[Any]
-    unit: list[Any]
-
-
-def layers_of(tensors: Sequence[Any]) -> Layers:
-    remaining = iter(tensors)
-    return Layers(*[list(islice(remaining, count)) for count in (6, 6, 4, 2, 4, 5, 4, None)])
-
-
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int = 1) -> Tensor:
-    padding, groups = dilation * (weight.shape[2] // 2), x.shape[1] // weight.shape[1]
-    return F.conv2d(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype), 1, padding, dilation, groups)
-
-
 def reference(x: Tensor, *tensors: Any, mode: str, eps: Sequence[float]) -> list[Tensor]:
-    point, mixer, outer, local, local_norm, strips, norm, convolutions = layers_of(tensors)
-    remaining = iter(convolutions)
+    remaining = iter(tensors)
+    point, mixer, outer, local, local_norm, strips, norm = [list(islice(remaining, n)) for n in (6, 6, 4, 2, 4, 5, 4)]
 
     def conv(x: Tensor, dilation: int = 1) -> Tensor:
-        return _convolve(x, next(remaining), next(remaining), dilation)
+        weight, bias = islice(remaining, 2)
+        return F.conv2d(x, weight, bias, 1, dilation * (weight.shape[2] // 2), dilation, x.shape[1] // weight.shape[1])
 
     def unit(x: Tensor) -> Tensor:
         if mode != "conv":
@@ -73,7 +53,7 @@ def reference(x: Tensor, *tensors: Any, mode: str, eps: Sequence[float]) -> list
         context = normalised(x4 + unit(x4), norm, eps[5])
     parts = (
         pixel_mlp.reference(x1, *pixel_mlp.Layers(*point), eps=eps[0], out_eps=0, gated=True)[0],
-        F.gelu(normalised(_convolve(x2, *local), local_norm, eps[3])),
+        F.gelu(normalised(F.conv2d(x2, local[0], local[1], padding=1), local_norm, eps[3])),
         strip_gate.reference(x3, *strips, eps=eps[4])[0],
         context,
     )

@@ -69,7 +69,7 @@ def _strict_kernels():
     def poisoned(allocate):
         def allocate_nan(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
-            if tensor.is_floating_point() and not torch._C._len_torch_dispatch_stack():  # not while a plan is made
+            if tensor.is_floating_point():
                 tensor.detach().fill_(torch.nan)
             return tensor
 
@@ -82,8 +82,7 @@ def _strict_kernels():
     interface = triton.runtime.KernelInterface
     launches, with_grid = [], interface.__getitem__
     with contextlib.ExitStack() as stack:
-        allocators = (torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty")
-        for owner, name in allocators:
+        for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
             stack.enter_context(mock.patch.object(owner, name, poisoned(getattr(owner, name))))
         stack.enter_context(mock.patch.object(interface, "__getitem__", counted))
         stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))

@@ -2,8 +2,10 @@ from functools import partial
 
 import torch
 
+from steelblocks import LWGA
 from tests.kernels.cases import Case, Limits, checks_of
 from tests.lwga_calls import attention_call, blend_call, mlp_call, pool_call, strips_call, tied_map, unpool_call
+from tests.maps import feature_map
 
 FP16, BF16 = torch.float16, torch.bfloat16
 
@@ -14,6 +16,10 @@ def case(name, build, *args, backward=True, tolerance=None, **settings):
 
 def full_size(name, build, *args, limits, backward=True, dtype=FP16, **settings):
     return Case(name, partial(build, *args, dtype=dtype, **settings), backward=backward, large=True, limits=limits)
+
+
+def block(channels, mode, *shape, training=True, **values):
+    return LWGA(channels, mode).train(training), feature_map(shape[0], channels, *shape[1:], **values)
 
 
 MLP = ["_mlp_moments", "_mlp_forward", "_mlp_backward"]
@@ -39,12 +45,16 @@ CASES = [
     case("unpool-thin", unpool_call, (2, 4, 3, 1), dtype=FP16),
     case("blend", blend_call, (2, 6, 9, 5), make=tied_map, layout="sliced"),
     case("blend-thin", blend_call, (2, 2, 1, 3), dtype=BF16),
+    case("block-conv", block, 16, "conv", 3, 3, 4, tolerance=2e-4),
+    case("block-full-inference", block, 16, "full", 1, 2, 3, training=False, layout="contiguous", backward=False),
+    Case("block-pooled-autocast", partial(block, 16, "pooled", 2, 2, 3, training=False), autocast=FP16, tolerance=2e-2),
+    Case("block-batch", partial(block, 128, "pooled", 8, 40, 40), large=True, tolerance=2e-3),
     full_size("gate-batch", mlp_call, (32, 16, 80, 80), "gate", limits=Limits(vectors=MLP, tensor_cores=MLP)),
     full_size("mlp-batch", mlp_call, (32, 64, 20, 20), limits=Limits(vectors=MLP, tensor_cores=MLP)),
     full_size("mlp-inference", mlp_call, (1, 32, 40, 40), "skip", batch=False, backward=False, limits=Limits()),
     full_size("pool-batch", pool_call, (32, 32, 40, 40), dtype=BF16, limits=Limits(vectors=["_read_at_maxima"])),
     full_size("attention-batch", attention_call, (32, 64, 20, 20), limits=Limits(tensor_cores=ATTENTION)),
-    full_size("strips-batch", strips_call, (32, 16, 80, 80), limits=Limits(vectors=["_apply_gate", "_route"])),
+    full_size("strips-batch", strips_call, (32, 16, 80, 80), limits=Limits(vectors=["_apply_gate", "_filter"])),
     full_size("unpool-batch", unpool_call, (32, 16, 80, 80), limits=Limits(vectors=["_add_at_maxima"])),
     full_size("blend-batch", blend_call, (32, 8, 40, 40), limits=Limits()),
 ]
