@@ -154,7 +154,8 @@ def choose_tile(pixels: int, filters: int, depth: int, vector: int, processors: 
 
 def is_faster(shape: Sequence[int], weight: Tensor) -> bool:
     """True if this kernel should give a result of this shape, and not cuDNN with a second pass."""
-    return weight.element_size() == 2
+    is_heavy = weight.numel() // shape[1] >= 2048 and shape[1] >= 128 and math.prod(shape) >= 1 << 21
+    return weight.element_size() == 2 and not is_heavy
 
 
 def convolve(

@@ -13,7 +13,7 @@ from steelblocks.inference.precision import compute_in_half
 from steelblocks.inference.programs import ProgramReplay
 from steelblocks.models.detector import Detector
 from steelblocks.nn.conv import ConvBnAct, is_ordinary
-from steelblocks.nn.deform_conv import accelerate
+from steelblocks.nn.deform_conv import DeformConv2d, accelerate
 from steelblocks.nn.dlka import DLKA
 from steelblocks.nn.norms import fold, is_foldable, is_plain
 from steelblocks.nn.repconv import RepConv
@@ -42,6 +42,8 @@ def _fold(module: Any, done: dict[nn.Module, nn.Module]) -> nn.Module:
     if isinstance(module, DLKA | RepConv):
         for conv in filter(is_ordinary, module.modules()):
             pack(conv)
+    elif is_plain(module, DeformConv2d) and not module.weight.is_cpu and module.groups == module.weight.shape[0]:
+        pack(module)
     elif isinstance(module, Detector):
         module.defer_joins(FoldedConv)
         module.replay = ProgramReplay()
