@@ -13,12 +13,13 @@ import torch
 from torch import nn
 
 from benchmarks.detectors import DEVICE, ON_GPU, checked_inference, deployed, detector
-from steelblocks import DeformConv2d, RepConv
+from steelblocks import DeformConv2d
 from steelblocks.bench import machine
 from steelblocks.bench.measure import median_seconds
 from steelblocks.bench.workload import WrongResultError
 from steelblocks.cli._memory import keep_freed_memory
 from steelblocks.nn.lwga import StripGate
+from steelblocks.nn.repconv import merge_repconvs
 from steelblocks.nn.stem import EdgeBranch
 
 SHAPE = (1, 3, 640, 640)
@@ -61,8 +62,7 @@ def gflops(model):
     Attention's products, deformable sampling and fixed filters are left out.
     """
     model, products = copy.deepcopy(model), []
-    for block in [module for module in model.modules() if isinstance(module, RepConv)]:
-        block.reparameterize()
+    merge_repconvs(model)
 
     def count(weights, output):
         """Each weight is used once for each position of the output."""

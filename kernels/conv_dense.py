@@ -19,7 +19,6 @@ from .activation import activate
 from .division import quotient, reciprocal, whole
 from .dot import dot
 from .launch import block_size, cdiv, processors
-from .overlap import await_inputs, early_start
 from .pixels import pitched
 
 POINTWISE = (1, 1, 0, 0, 1, 1)
@@ -109,7 +108,6 @@ def _dense_conv(
     weight += tl.minimum(columns, filters - 1)[None, :] * depth
     exists = (rows < pixels)[:, None] & (columns < filters)[None, :]
 
-    await_inputs(pixel if WINDOW is None else corner)
     if bias is not None:
         shift = tl.load(bias + columns, columns < filters)
     if skip is not None:
@@ -153,9 +151,12 @@ def choose_tile(pixels: int, filters: int, depth: int, vector: int, processors: 
 
 
 def is_faster(shape: Sequence[int], weight: Tensor) -> bool:
-    """True if this kernel should give a result of this shape, and not cuDNN with a second pass."""
-    is_heavy = weight.numel() // shape[1] >= 2048 and shape[1] >= 128 and math.prod(shape) >= 1 << 21
-    return weight.element_size() == 2 and not is_heavy
+    """True if this kernel should give a result of this shape, and not cuDNN with a second pass.
+
+    That is where memory or the launch sets the time: a shallow product, or a few microseconds of arithmetic.
+    """
+    depth = weight.numel() // shape[1]
+    return weight.element_size() == 2 and (depth <= 512 or math.prod(shape) * depth <= 1 << 30)
 
 
 def convolve(
@@ -202,6 +203,5 @@ def convolve(
         *tile[:3],
         num_warps=tile.warps,
         num_stages=tile.stages,
-        **early_start(result.device),
     )
     return result

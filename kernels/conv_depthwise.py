@@ -15,7 +15,6 @@ from steelblocks.ops.activation import ACTIVATION_CODES
 from .activation import activate
 from .division import quotient, reciprocal, whole
 from .launch import block_size, cdiv, processors
-from .overlap import await_inputs, early_start
 from .pixels import pitched
 
 MAX_TAPS = 49  # they are unrolled
@@ -63,7 +62,6 @@ def _depthwise_conv(
     weight += channel * weight_strides[0]
     exists = (pixel < pixels) & (channel < channels)
 
-    await_inputs(corner)
     total = tl.zeros((PIXELS, CHANNELS), tl.float32)
     if bias is not None:
         total += tl.load(bias + channel, channel < channels).to(tl.float32)
@@ -124,6 +122,5 @@ def convolve(
         rows,
         columns,
         num_warps=warps,
-        **early_start(result.device),
     )
     return result

@@ -10,7 +10,6 @@ from steelblocks.ops.decode import BINS, levels_of, outputs
 
 from .activation import sigmoid
 from .launch import block_size, cdiv
-from .overlap import await_inputs, early_start
 
 POINTS = 32
 
@@ -54,7 +53,6 @@ def _decode(
     """A level is its box logits, class logits, stride, points and width. `runs` and `total` are for one image."""
     image, run, row = (tl.program_id(0) // runs).to(tl.int64), tl.program_id(0) % runs, total.to(tl.int64)
     result += image * (4 + CLASSES) * row
-    await_inputs(run)
     for index in tl.static_range(len(levels)):
         points, width = levels[index][3], levels[index][4]
         if (run >= 0) & (run * POINTS < points):
@@ -75,5 +73,5 @@ def forward(*tensors: Tensor, strides: Sequence[int]) -> list[Tensor]:
         )
         runs += cdiv(height * width, POINTS)
     sizes = classes, block_size(classes, 1, 32), BINS, POINTS
-    _decode[(n * runs,)](result, tuple(levels), runs, result.shape[2], *sizes, **early_start(result.device))
+    _decode[(n * runs,)](result, tuple(levels), runs, result.shape[2], *sizes)
     return [result]

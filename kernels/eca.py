@@ -14,7 +14,6 @@ from steelblocks.layout import empty_map
 
 from .activation import sigmoid
 from .launch import cdiv, processors
-from .overlap import await_inputs, early_start
 from .statistics import sum_parts
 from .tiles import WARPS, Tiling, load, locate, program_share, store, tile_maps, view_of
 
@@ -69,7 +68,6 @@ def _channel_gates(partials, weight, pooled, bands, per_pixel, CHANNELS: tl.cons
     """A program takes a block of one image's channels, and adds up their neighbours' sums itself."""
     image = tl.program_id(0).to(tl.int64)
     channel, near, inside = _neighbourhood(CHANNELS, SIZE)
-    await_inputs(bands)
     means = band_sums(partials + image * bands * CHANNELS + near, inside, bands, CHANNELS) * per_pixel
     if weight is None:
         gates = tl.full((GATES,), 1.0, tl.float32)
@@ -140,7 +138,7 @@ def pool(partials: Tensor, weight: Tensor | None, area: int) -> Tensor:
     pooled = partials.new_empty((2, images, channels))
     size = 1 if weight is None else weight.numel()
     _channel_gates[gate_grid(images, channels)](
-        partials, weight, pooled, bands, 1 / area, channels, size, num_warps=WARPS, **early_start(partials.device)
+        partials, weight, pooled, bands, 1 / area, channels, size, num_warps=WARPS
     )
     return pooled
 

@@ -7,7 +7,6 @@ from steelblocks.ops.head_attention import WIDTHS, empty_values
 
 from .dot import dot, matmul_precision
 from .launch import cdiv, processors
-from .overlap import await_inputs, early_start
 from .pixels import pitched, sized_jit
 
 _KEY, _VALUE = tl.constexpr(WIDTHS[1]), tl.constexpr(WIDTHS[2])
@@ -33,7 +32,6 @@ def _head_attention(
     narrow, wide = tl.arange(0, _KEY)[None, :], tl.arange(0, _VALUE)[None, :]
     own, exists = qkv + position.to(tl.int64) * PITCH, position < length
 
-    await_inputs(position)
     queries, own_values = tl.load(own + narrow, exists, 0.0), tl.load(own + 2 * _KEY + wide, exists)
     ceiling = tl.full((QUERIES,), -float("inf"), tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
@@ -72,6 +70,5 @@ def forward(x: Tensor) -> list[Tensor]:
         matmul_precision(),
         num_warps=warps,
         num_stages=stages,
-        **early_start(x.device),
     )
     return results

@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import cdiv
-from .overlap import await_inputs, early_start
 from .pixels import empty_pixels, pitched, sized_jit
 
 _SPAN, _MARGIN, _BLOCK = tl.constexpr(32), tl.constexpr(6), tl.constexpr(16)
@@ -42,7 +41,6 @@ def _pool_pyramid(result, source, PITCH: tl.constexpr, height, width, CHANNELS: 
     result += pixel * (4 * CHANNELS) + channel
     row = width.to(tl.int64) * PITCH
 
-    await_inputs(y)
     tallest = tl.where(inside, tl.load(source, inside).to(tl.float32), -float("inf"))
     levels = (tallest,)
     for reach in tl.static_range(1, _MARGIN + 1):
@@ -61,5 +59,5 @@ def forward(x: Tensor) -> list[Tensor]:
     n, channels, height, width = x.shape
     result = empty_pixels(x, n, 4 * channels, height, width)
     programs = n * height * cdiv(width, _RUN.value) * cdiv(channels, _BLOCK.value)
-    _pool_pyramid[(programs,)](result, *pitched(x), height, width, channels, num_warps=2, **early_start(x.device))
+    _pool_pyramid[(programs,)](result, *pitched(x), height, width, channels, num_warps=2)
     return [result]

@@ -17,7 +17,6 @@ from steelblocks.layout import empty_map, is_channels_last
 from .dot import conv_precision
 from .eca import gate_grid, pool
 from .launch import block_size, cdiv, processors
-from .overlap import early_start
 from .statistics import empty_moments, merge_moments, sum_parts
 from .stem_backward import stem_branch_gradient, stem_gate_gradients, stem_reduction_sums, stem_weight_gradients
 from .stem_forward import stem_features, stem_moments, stem_result
@@ -99,9 +98,7 @@ class _Passes:
         tiles = self.images * cdiv(padded[0], ROWS.value) * cdiv(padded[1], COLUMNS.value)
         sources = _strided(image), self.edge_mix, _strided(self.texture), self.fusion, _strided(reduce)
         matrix_programs = self.sizes.reduce_start // VALUES.value + 4 * self.sizes.block // REDUCE_ROWS.value
-        stem_pack[(1 + matrix_programs + tiles,)](
-            self.stem, *sources, *table, self.constants, **early_start(self.device)
-        )
+        stem_pack[(1 + matrix_programs + tiles,)](self.stem, *sources, *table, self.constants)
 
     def _bands(self, launch: Launch, pieces: int) -> int:
         """The most in each image that the device holds at once, with `pieces` programs to a band."""
@@ -117,18 +114,18 @@ class _Passes:
         return merge_moments(moments)
 
     def result(self) -> tuple[Tensor, Tensor]:
-        channels, launch, early = self.sizes.channels, self.launches.features, early_start(self.device)
+        channels, launch = self.sizes.channels, self.launches.features
         bands = self._bands(launch, self.groups)
         features = self.image.new_empty((self.images, self.area, channels))
         partials = self.norms.new_empty((self.images, bands * self.groups, channels))
         stem_features[(self.images * bands * self.groups,)](
-            self.stem, features, partials, bands, *launch[:2], self.constants, **early
+            self.stem, features, partials, bands, *launch[:2], self.constants
         )
         pooled = pool(partials, self.attention, self.area)
         result, launch = empty_map(self.image, self.images, channels, self.rows, self.columns), self.launches.result
         bands, layout = self._bands(launch, 1), is_channels_last(self.image)
         stem_result[(self.images * bands,)](
-            self.stem, features, pooled, result, layout, bands, *launch[:2], launch.chunk, self.constants, **early
+            self.stem, features, pooled, result, layout, bands, *launch[:2], launch.chunk, self.constants
         )
         return result, pooled
 

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from .overlap import await_inputs
 from .statistics import store_moments
 from .stem_tiles import (
     SIDE,
@@ -82,7 +81,6 @@ def stem_features(stem, features, partials, bands, CELLS: tl.constexpr, STAGES: 
     phase, channel = split_rows(group, tl.arange(0, S.rows), S.block, S)
     channel = channel[:, None]
     pixel = phase[:, None] // 2 * stem.width + (phase[:, None] % 2 + 2 * tl.arange(0, CELLS)[None, :])
-    await_inputs(tiles)
     filters, fusion = load_filters(stem, group), _load_fusion(stem, S)
     affine = halved(load_norm(stem, S.hidden, channel, S.channels, S))
     total = tl.zeros((S.rows,), tl.float32)
@@ -137,7 +135,6 @@ def stem_result(
     features += image * (stem.height * stem.width) * S.channels
     result += image * (rows * columns) * S.channels
     output = tl.arange(0, S.block)
-    await_inputs(tiles)
     if S.norms > S.hidden + S.channels:
         affine = halved(load_norm(stem, S.hidden + S.channels, output[None, :], S.channels, S))
     if CHUNK == 0:

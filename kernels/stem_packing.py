@@ -7,7 +7,6 @@ The matrices are those of `load_filters`, `load_mix` and `load_reduce` in stem_t
 import triton
 import triton.language as tl
 
-from .overlap import await_inputs
 from .stem_tiles import SIDE, element_of, extent, patch_tap, reading_tap
 
 # What one program writes: values of the first two matrices, rows of the third, or a tile of the packed image.
@@ -100,7 +99,6 @@ def _pack(stem, source, tile, S: tl.constexpr):
 def stem_pack(stem, image, edge_mix, texture, fusion, reduce, statistics, vectors, eps, S: tl.constexpr):
     """The first program writes the table of norms, if given `statistics`; the next the matrices; the rest the image."""
     program = tl.program_id(0) - 1
-    await_inputs(program)
     small_programs: tl.constexpr = S.reduce_start // VALUES
     matrix_programs: tl.constexpr = small_programs + 4 * S.block // REDUCE_ROWS
     if program >= matrix_programs:

@@ -19,7 +19,8 @@ def _adamw(groups: list[dict[str, Any]]) -> torch.optim.AdamW:
 def _orthogonalise(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return _orthogonalise(matrices.mT).mT
-    x, (linear, cubic, quintic) = nn.functional.normalize(matrices, dim=(1, 2)), _QUINTIC
+    linear, cubic, quintic = _QUINTIC
+    x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-12)
     for _ in range(5):
         gram = x @ x.mT
         x = x.baddbmm(gram.baddbmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)

@@ -7,11 +7,9 @@ from torch import Tensor, nn
 
 from steelblocks.layout import is_exporting
 from steelblocks.models.blocks import C2PSA, C3k, C3k2, Concat
-from steelblocks.models.head import STRIDES, Detect
+from steelblocks.models.head import STRIDES
 from steelblocks.models.table import Layer
-from steelblocks.nn.aside import Aside, is_captured
 from steelblocks.nn.norms import is_plain
-from steelblocks.ops.operation import needs_grad
 from steelblocks.ops.reformat import in_format_of, to_channels_last
 
 
@@ -62,12 +60,6 @@ class Detector(nn.Module):
         if height % STRIDES[-1] != 0 or width % STRIDES[-1] != 0 or height == 0 or width == 0:
             raise ValueError(f"an image's sides must be positive multiples of {STRIDES[-1]}, got {height}×{width}")
 
-    def _may_start_head_early(self, x: Tensor) -> bool:
-        """True in a CUDA graph for inference, unless a hook could change a level before the head is due to read it."""
-        if not is_captured(x) or self.model[-1].training or needs_grad(x, *self.parameters()):
-            return False
-        return type(self.model[-1]) is Detect and all(is_plain(part, type(part)) for part in self.model.modules())
-
     def forward(self, images: Tensor) -> Any:
         if not is_exporting():  # where the checks would fix the sizes of a dynamic graph
             self.check_images(images)
@@ -77,15 +69,8 @@ class Detector(nn.Module):
 
     def _run_layers(self, x: Tensor) -> Any:
         kept: dict[int, Tensor] = {}
-        head: Any = self.model[-1]
-        early = self.sources[-1] if self._may_start_head_early(x) else ()
-        started: list[tuple[Aside, Aside]] = []
         for index, (layer, sources) in enumerate(zip(self.model, self.sources, strict=True)):
-            if started and index == len(self.model) - 1:
-                return head.finish(started)
             x = layer(*(kept[source] for source in sources)) if sources else layer(x)
             if index in self.reread:
                 kept[index] = x
-            if index in early:
-                started.append(head.start(len(started), x))
         return x

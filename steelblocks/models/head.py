@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steelblocks.nn.aside import Aside
 from steelblocks.nn.conv import ConvBnAct, convolve
 from steelblocks.ops.decode import BINS
 from steelblocks.ops.decode import operation as decoding
@@ -55,13 +54,6 @@ class Detect(nn.Module):
         # Ultralytics' state dicts hold the bins' values, so ours do. `decode` counts them out itself.
         bins = nn.Parameter(torch.arange(float(BINS)).reshape(1, BINS, 1, 1), requires_grad=False)
         self.dfl = nn.ModuleDict({"conv": nn.ParameterDict({"weight": bins})})
-
-    def start(self, level: int, x: Tensor) -> tuple[Aside, Aside]:
-        """One level's box and class branches, on streams of their own."""
-        return Aside(self.cv2[level], x), Aside(self.cv3[level], x)
-
-    def finish(self, started: Sequence[tuple[Aside, Aside]]) -> Tensor:
-        return decode([boxes.result() for boxes, _ in started], [classes.result() for _, classes in started])
 
     def forward(self, *levels: Tensor) -> list[Tensor] | Tensor:
         boxes = [branch(x) for branch, x in zip(self.cv2, levels, strict=True)]

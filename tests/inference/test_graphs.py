@@ -7,7 +7,6 @@ import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -345,28 +344,11 @@ def test_an_input_is_cast_as_it_is_copied_unless_a_hook_sees_it_first(device, ho
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(1, 3, 640, 640), (8, 3, 224, 224)])
 @torch.no_grad()
-def test_overlapping_kernels_and_branches_change_nothing(shape):
+def test_replays_in_quick_succession_equal_eager_calls(shape):
     inputs = torch.rand(20, *shape, device="cuda")
     deployed = deploy(as_if_trained(create_model("yolo11n", 6).cuda(), inputs[0]))
     for x, result in zip(inputs, [deployed(x) for x in inputs], strict=True):
         assert torch.equal(result, deployed.module(x))
-
-
-@torch.no_grad()
-def test_the_head_starts_early_unless_a_layer_is_hooked(monkeypatch):
-    def at_once(function, x):
-        started.append(x.shape[2])
-        return SimpleNamespace(result=partial(torch.clone, function(x)))
-
-    model, x, started = create_model("yolo11n", 6).eval(), torch.rand(1, 3, 32, 32), []
-    expected = model(x)
-    monkeypatch.setattr("steelblocks.models.detector.is_captured", lambda x: True)
-    monkeypatch.setattr("steelblocks.models.head.Aside", at_once)
-    assert torch.equal(model(x), expected)
-    assert started == [4, 4, 2, 2, 1, 1]
-    model.model[17].register_forward_pre_hook(lambda module, args: None)
-    assert torch.equal(model(x), expected)
-    assert len(started) == 6
 
 
 @pytest.mark.parametrize("name", ["yolo11n", "yolo11n-llr", "efas-yolo-n"])
