@@ -78,15 +78,15 @@ def _fixed_point_scale(grad: Tensor, weight: Tensor, mask: Tensor | None, terms:
 
 
 def _sum_by_cells(inputs: Sequence[Any], grad_input: Tensor, sizes: Sizes, layer: Layer) -> None:
-    _, offset, *_ = inputs
+    _, offset, mask, weight, grad = inputs
     groups, cells = layer.channels // layer.offset_span, grad_input.shape[0] * (sizes[0] + 1) * (sizes[1] + 1)
     heads = grad_input.new_zeros(cells * groups, dtype=torch.int32)
-    links = grad_input.new_empty(sizes[4] * groups * layer.taps, dtype=torch.int32)
-    link_taps[(cdiv(links.numel(), 128),)](offset, heads, links, sizes, layer, 128)
+    records = grad_input.new_empty(sizes[4] * groups * layer.taps, 4)
+    link_taps[(cdiv(len(records), 128),)](offset, mask, heads, records, sizes, layer, 128)
     channels = block_size(layer.offset_span, 16, 128)
     programs = cdiv(cells, 256 // channels) * groups * cdiv(layer.offset_span, channels)
     drain_cells[(programs,)](
-        *inputs[1:], heads, links, grad_input, sizes, cells, layer, 256 // channels, channels, num_warps=1
+        grad, weight, heads, records, grad_input, sizes, cells, layer, 256 // channels, channels, num_warps=1
     )
 
 
