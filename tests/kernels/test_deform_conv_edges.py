@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from steelblocks import deform_conv2d
-from steelblocks.kernels import deform_conv_plan
+from steelblocks import DeformConv2d, deform_conv2d, deploy
+from steelblocks.kernels import deform_conv, deform_conv_plan
 from tests.kernels.cases import Case, compare, on_triton
 from tests.kernels.compiler import binaries
 from tests.kernels.test_deform_conv import problem
@@ -153,6 +153,12 @@ def test_huge_deterministic_launches_compile(outputs):
     built = call_in("compiler", compile_huge_and_deterministic, outputs)
     assert all(binary.grid[0] < 2**31 and not binary.spilled for binary in built)
     assert any("add.u64" in binary.ptx for binary in built)
+
+
+def test_a_deployed_depthwise_weight_is_not_copied():
+    with torch.device("meta"):
+        weight = deploy(DeformConv2d(8, 8, 3, groups=8)).weight
+        assert deform_conv._packed(torch.empty(1, 8, 3, 3), weight).untyped_storage() is weight.untyped_storage()
 
 
 def random_problem(seed):
