@@ -87,7 +87,7 @@ CASES = [
     large("dense-stem", convolution((2, 3, 640, 640), 16, stride=(2, 2), layout="channels_last"), limits=Limits()),
     large("dense-small-map", convolution((1, 64, 20, 20), 64, skip=True), limits=DENSE),
     large("dense-narrow", convolution((4, 8, 160, 160), 16, skip=True), limits=HOPPER),
-    large("dense-batch", convolution((32, 64, 80, 80), 64, stride=(2, 2)), limits=DENSE),
+    large("dense-batch", convolution((32, 48, 80, 80), 64, stride=(2, 2)), limits=DENSE),
     inference("joined", joined(2, (6, 12), [(16, 2), (8, 1), (24, 3), (40, 1)], 24)),
     inference("joined-ragged", joined(1, (2, 4), [(5, 1), (3, 2)], 7, torch.bfloat16)),
     inference("joined-out-of-line", joined(1, (4, 4), [(16, 1), (8, 1)], 16, offset=4)),
