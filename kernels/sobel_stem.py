@@ -45,7 +45,7 @@ def _launches(block: int, dtype: torch.dtype) -> Launches:
         return Launches(narrow, narrow, Launch(64, 2, 4, min(block, 32)), Launch(32, 1, 2, 64), Launch(16, 1, 2, 64))
     forward = Launch(64, 3, 4) if block <= 64 else Launch(32, 3, 3)
     result = Launch(64, 2, 4) if block == 16 else Launch(64, 2, 2) if block == 32 else Launch(128, 3, 2, 32)
-    reduction = Launch(32, 3, 3, 64) if block == 16 else Launch(32, 3, 2, 128)
+    reduction = Launch(32, 3, 2, min(4 * block, 128))
     branches = (
         Launch(32, 3, 2, 4 * block) if block <= 32 else Launch(32, 2, 2, 256) if block == 64 else Launch(16, 1, 2, 64)
     )

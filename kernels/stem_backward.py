@@ -15,7 +15,7 @@ from .stem_tiles import (
     element_of,
     exists,
     extent,
-    halved,
+    folded,
     load_filters,
     load_mix,
     load_norm,
@@ -80,7 +80,7 @@ def stem_reduction_sums(
     phase, channel = split_rows(group, row, S.block, S)
     filters, mix = load_filters(stem, group), load_mix(stem, row, S)
     reduce = load_reduce(stem, group * S.rows + row, column, S)
-    branch_affine = halved(load_norm(stem, 0, tl.arange(0, SIDE)[:, None] % S.hidden_block, S.hidden, S))
+    branch_affine = folded(load_norm(stem, 0, tl.arange(0, SIDE)[:, None] % S.hidden_block, S.hidden, S))
     weight, bias, mean, inverse = load_norm(stem, S.hidden, channel[:, None], S.channels, S)
 
     by_tap = tl.zeros((SIDE, CHUNK), tl.float32)
@@ -91,11 +91,11 @@ def stem_reduction_sums(
     for _ in tl.range(tiles, num_stages=STAGES):
         patches = load_patches(stem, image, y, x, CELLS)
         grads = _load_grad(stem, grad, image, y, x, group, column, CELLS, S)
-        hidden = activated(weigh(filters, tl.trans(patches), y, stem, S), branch_affine, stem)
+        hidden = activated(weigh(filters, tl.trans(patches), y, stem, S), branch_affine)
         fused = weigh(mix, hidden, y, stem, S) * inverse + -mean * inverse
         valid = exists(stem, phase, y, x, CELLS)
-        features, slopes = silu(tl.where(valid, fused * (0.5 * weight) + 0.5 * bias, 0.0), stem)
-        slopes = tl.where(valid, 0.5 * slopes + 0.5, 0.0)
+        features, slopes = silu(tl.where(valid, fused * weight + bias, 0.0))
+        slopes = tl.where(valid, slopes, 0.0)
         passed = weigh(reduce, tl.trans(grads), y, stem, S) * slopes
         by_tap = product(features, grads, by_tap, stem, S)
         passed_tilt += tl.sum(passed * fused, 1)
@@ -192,7 +192,7 @@ def stem_branch_gradient(
     filters, mix = load_filters(stem, group), load_mix(stem, row, S)
     branch_norm, fusion_norm = load_norm(stem, 0, k, S.hidden, S), load_norm(stem, S.hidden, channel, S.channels, S)
     centre = tl.where(k == S.hidden, 1.0, -branch_norm[2] * branch_norm[3])
-    scale, shift = halved(fusion_norm)
+    scale, shift = folded(fusion_norm)
     gate = tl.load(gates + image * S.channels + channel, channel < S.channels, 0.0) * scale
     offset = tl.load(offsets + image * S.channels + channel, channel < S.channels, 0.0) * scale
     fusion_sums += channel
@@ -213,7 +213,7 @@ def stem_branch_gradient(
         normalised = tl.where(hidden_valid, filtered * branch_norm[3] + centre, 0.0)
         if hidden_grad is None:
             by_value = product(normalised, patches, by_value, stem, S)
-        hidden, hidden_slopes = silu(normalised * (0.5 * branch_norm[0]) + 0.5 * branch_norm[1], stem)
+        hidden, hidden_slopes = silu(normalised * branch_norm[0] + branch_norm[1])
         hidden = hidden.to(patches.dtype)  # so that both its products read one copy
         fused = weigh(mix, hidden, y, stem, S)
         if 4 * S.block == CHUNK:
@@ -228,17 +228,16 @@ def stem_branch_gradient(
                     grads = _load_grad(stem, grad, image, y, x, group, column, CELLS, S)
                     carried = product(weights, tl.trans(grads), carried, stem, S)
         carried = carried * gate + offset
-        fused_grad = carried * silu(fused * scale + shift, stem)[1] + carried + (fused * factor + term)
+        fused_grad = carried * silu(fused * scale + shift)[1] + (fused * factor + term)
         fused_grad = tl.where(exists(stem, phase, y, x, CELLS), fused_grad, 0.0)
-        doubled = weigh(tl.trans(mix), fused_grad, y, stem, S)
-        doubled += doubled * hidden_slopes  # 2·g
+        passed = weigh(tl.trans(mix), fused_grad, y, stem, S) * hidden_slopes
         if hidden_grad is None:
             mix_sums = product(fused_grad, tl.trans(hidden), mix_sums, stem, S)
-            by_grad = product(doubled, patches, by_grad, stem, S)
-            tilt += tl.sum(doubled * normalised, 1)
-            level += tl.sum(doubled, 1)
+            by_grad = product(passed, patches, by_grad, stem, S)
+            tilt += tl.sum(passed * normalised, 1)
+            level += tl.sum(passed, 1)
         else:
-            values = doubled * halved(branch_norm)[0] + (filtered * branch_correction[0] + branch_correction[1])
+            values = passed * folded(branch_norm)[0] + (filtered * branch_correction[0] + branch_correction[1])
             pixel = (image * stem.height + 2 * y + hidden_phase // 2) * stem.width + 2 * x + hidden_phase % 2
             at = (pixel[:, None] + 2 * tl.arange(0, CELLS)[None, :]) * S.hidden + k
             tl.store(hidden_grad + at, values, hidden_valid & (k < S.hidden))
@@ -248,14 +247,14 @@ def stem_branch_gradient(
         length: tl.constexpr = (2 + S.channels + 2 * S.taps) * (S.hidden + 1)
         sums += part.to(tl.int64) * 4 * length
         own, value = sums + hidden_phase[:, None] * length + k, tl.arange(0, SIDE)[None, :]
-        tl.store(own, 0.5 * tilt[:, None], k < pitch)
-        tl.store(own + pitch, 0.5 * level[:, None], k < pitch)
+        tl.store(own, tilt[:, None], k < pitch)
+        tl.store(own + pitch, level[:, None], k < pitch)
         column_phase, column = split_rows(group, value, S.hidden_block, S)
         inside = (phase[:, None] == column_phase) & (channel < S.channels) & (column < pitch)
         tl.store(sums + column_phase * length + (2 + channel) * pitch + column, mix_sums, inside)
         plane, down, across, is_read = patch_tap(hidden_phase[:, None], value, S)
         own += (plane * 9 + down * 3 + across + 2 + S.channels) * pitch
-        tl.store(own, 0.5 * by_grad, is_read & (k < pitch))
+        tl.store(own, by_grad, is_read & (k < pitch))
         tl.store(own + S.taps * pitch, by_value, is_read & (k < pitch))
 
 

@@ -10,7 +10,7 @@ from .stem_tiles import (
     advance,
     exists,
     extent,
-    halved,
+    folded,
     load_filters,
     load_mix,
     load_norm,
@@ -29,7 +29,7 @@ from .stem_tiles import (
 def _load_fusion(stem, S: tl.constexpr):
     """What lies between the branches' filters and the fusion's BatchNorm."""
     norm = load_norm(stem, 0, tl.arange(0, SIDE)[:, None] % S.hidden_block, S.hidden, S)
-    return halved(norm), load_mix(stem, tl.arange(0, S.rows), S)
+    return folded(norm), load_mix(stem, tl.arange(0, S.rows), S)
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def _tile_values(stem, image, y, x, filters, fusion, CELLS: tl.constexpr, S: tl.
     """The input of the fusion's BatchNorm, or without a `fusion` the branches'."""
     values = weigh(filters, tl.trans(load_patches(stem, image, y, x, CELLS)), y, stem, S)
     if fusion is not None:
-        values = weigh(fusion[1], activated(values, fusion[0], stem), y, stem, S)
+        values = weigh(fusion[1], activated(values, fusion[0]), y, stem, S)
     return values
 
 
@@ -82,12 +82,12 @@ def stem_features(stem, features, partials, bands, CELLS: tl.constexpr, STAGES: 
     channel = channel[:, None]
     pixel = phase[:, None] // 2 * stem.width + (phase[:, None] % 2 + 2 * tl.arange(0, CELLS)[None, :])
     filters, fusion = load_filters(stem, group), _load_fusion(stem, S)
-    affine = halved(load_norm(stem, S.hidden, channel, S.channels, S))
+    affine = folded(load_norm(stem, S.hidden, channel, S.channels, S))
     total = tl.zeros((S.rows,), tl.float32)
     for _ in tl.range(tiles, num_stages=STAGES):
         values = _tile_values(stem, image, y, x, filters, fusion, CELLS, S)
         valid = exists(stem, phase, y, x, CELLS)
-        values = activated(values, affine, stem)
+        values = activated(values, affine)
         total += tl.sum(tl.where(valid, values, 0.0), 1)
         corner = features + ((image * stem.height + 2 * y) * stem.width + 2 * x) * S.channels
         tl.store(corner + (pixel * S.channels + channel), values, valid & (channel < S.channels))
@@ -136,7 +136,7 @@ def stem_result(
     result += image * (rows * columns) * S.channels
     output = tl.arange(0, S.block)
     if S.norms > S.hidden + S.channels:
-        affine = halved(load_norm(stem, S.hidden + S.channels, output[None, :], S.channels, S))
+        affine = folded(load_norm(stem, S.hidden + S.channels, output[None, :], S.channels, S))
     if CHUNK == 0:
         weights = ()
         for tap in tl.static_range(9):
@@ -153,7 +153,7 @@ def stem_result(
                 values = _load_features(stem, features, y, x, step % 9, channel, CELLS, S)
                 total = product(values, _gated_tap(stem, gates, step % 9, channel, S), total, stem, S)
         if S.norms > S.hidden + S.channels:
-            total = activated(total, affine, stem)
+            total = activated(total, affine)
         cell = tl.arange(0, CELLS)[:, None]
         if CHANNELS_LAST:
             at = result + (y * columns + x).to(tl.int64) * S.channels + (cell * S.channels + output[None, :])

@@ -13,18 +13,14 @@ Pixels are numbered within an image in 32 bits, and so are offsets within a tile
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import cuda_capability_geq
 
 from .activation import sigmoid
 from .dot import dot
-from .launch import INTERPRETING
 
 SIDE = tl.constexpr(64)  # the values in a patch, and the rows of hidden channels in a tile
-_HAS_PTX = tl.constexpr(not INTERPRETING and torch.version.hip is None)
 
 
 class Arguments(NamedTuple):
@@ -172,29 +168,23 @@ def load_norm(stem, first: tl.constexpr, channel, count: tl.constexpr, S: tl.con
 
 
 @triton.jit
-def halved(norm):
-    """The scale and the shift that give half of a BatchNorm's output, which is what `silu` takes."""
-    scale = 0.5 * norm[0] * norm[3]
-    return scale, 0.5 * norm[1] - norm[2] * scale
+def folded(norm):
+    """A BatchNorm as a scale and a shift."""
+    scale = norm[0] * norm[3]
+    return scale, norm[1] - norm[2] * scale
 
 
 @triton.jit
-def silu(half, stem):
-    """SiLU of 2·half, and twice its slope less one.
-
-    The special-function unit bounds these kernels. Its tanh takes one turn where a sigmoid takes two, and is as
-    accurate as fp16.
-    """
-    if _HAS_PTX and cuda_capability_geq(8) and stem.packed.dtype.element_ty != tl.float32:
-        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, True, 1)
-    else:
-        tanh = 2.0 * sigmoid(2.0 * half) - 1.0
-    return half + half * tanh, tanh + half * (1.0 - tanh * tanh)
+def silu(x):
+    """The value and the slope."""
+    gate = sigmoid(x)
+    value = x * gate
+    return value, gate + value * (1.0 - gate)
 
 
 @triton.jit
-def activated(values, affine, stem):
-    return silu(values * affine[0] + affine[1], stem)[0]
+def activated(values, affine):
+    return silu(values * affine[0] + affine[1])[0]
 
 
 @triton.jit
