@@ -11,13 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from steelblocks.layout import empty_map
+from steelblocks.ops.eca import through_gates
 
 from .activation import sigmoid
-from .launch import cdiv, processors
-from .statistics import sum_parts
+from .launch import block_size, cdiv, processors
 from .tiles import WARPS, Tiling, load, locate, program_share, store, tile_maps, view_of
-
-GATES = tl.constexpr(16)  # that one program works out
 
 
 @triton.jit
@@ -37,84 +35,30 @@ def _channel_sums(first, second, partials, bands, extent, TILE: tl.constexpr):
 
 
 @triton.jit
-def band_sums(columns, inside, bands, PITCH: tl.constexpr):
-    """The sums of some columns over `bands` rows. Latency is all that counts, so many rows are in flight at once."""
-    rows: tl.constexpr = 8192 // columns.shape[0]
-    total = tl.zeros((rows, columns.shape[0]), tl.float32)
-    for start in tl.range(0, bands, rows, loop_unroll_factor=2):
-        band = start + tl.arange(0, rows)[:, None]
-        total += tl.load(columns[None, :] + band * PITCH, (band < bands) & inside[None, :], 0.0)
-    return tl.sum(total, 0)
-
-
-@triton.jit
-def _neighbourhood(CHANNELS: tl.constexpr, SIZE: tl.constexpr):
-    """This program's channels, an aligned run of those within their reach, and which of that run exist."""
-    margin: tl.constexpr = (SIZE // 2 + 7) // 8 * 8
-    first = tl.program_id(1) * GATES
-    near = first - margin + tl.arange(0, triton.next_power_of_2(GATES + 2 * margin))
-    return first + tl.arange(0, GATES), near, (near >= 0) & (near < CHANNELS)
-
-
-@triton.jit
-def _convolve(values, weight, tap, SIZE: tl.constexpr):
-    """`tap` is the one that joins each of `values` to each channel."""
-    reaches = (tap >= 0) & (tap < SIZE)
-    return tl.sum(tl.where(reaches, values[:, None] * tl.load(weight + tap, reaches, 0.0).to(tl.float32), 0.0), 0)
-
-
-@triton.jit(do_not_specialize=["bands"])
-def _channel_gates(partials, weight, pooled, bands, per_pixel, CHANNELS: tl.constexpr, SIZE: tl.constexpr):
-    """A program takes a block of one image's channels, and adds up their neighbours' sums itself."""
+def _channel_gates(
+    partials, weight, means, gates, bands, per_pixel, CHANNELS: tl.constexpr, SIZE: tl.constexpr, TAPS: tl.constexpr
+):
+    """A program takes 16 channels of one image, and adds up their neighbours' sums itself."""
     image = tl.program_id(0).to(tl.int64)
-    channel, near, inside = _neighbourhood(CHANNELS, SIZE)
-    means = band_sums(partials + image * bands * CHANNELS + near, inside, bands, CHANNELS) * per_pixel
+    channel, tap = tl.program_id(1) * 16 + tl.arange(0, 16), tl.arange(0, TAPS)
+    neighbour = channel[None, :] + tap[:, None] - SIZE // 2
+    exists = (tap < SIZE)[:, None] & (neighbour >= 0) & (neighbour < CHANNELS)
+    total = tl.zeros((64, TAPS, 16), tl.float32)
+    start = 0
+    while start < bands:
+        band = start + tl.arange(0, 64)[:, None, None]
+        total += tl.load(
+            partials + (image * bands + band) * CHANNELS + neighbour[None], (band < bands) & exists[None], 0.0
+        )
+        start += 64
+    around = tl.sum(total, 0) * per_pixel
+    at = image * CHANNELS + channel
+    tl.store(means + at, tl.sum(tl.where((tap == SIZE // 2)[:, None], around, 0.0), 0), channel < CHANNELS)
     if weight is None:
-        gates = tl.full((GATES,), 1.0, tl.float32)
+        tl.store(gates + at, 1.0, channel < CHANNELS)
     else:
-        gates = sigmoid(_convolve(means, weight, near[:, None] - channel[None, :] + SIZE // 2, SIZE))
-    tl.store(pooled + image * CHANNELS + near, means, inside & (near // GATES == tl.program_id(1)))
-    tl.store(pooled + (tl.num_programs(0) + image) * CHANNELS + channel, gates, channel < CHANNELS)
-
-
-@triton.jit
-def gate_gradients(
-    partials,
-    PITCH: tl.constexpr,
-    pooled,
-    weight,
-    weight_grad,
-    bands,
-    per_pixel,
-    CHANNELS: tl.constexpr,
-    SIZE: tl.constexpr,
-):
-    """From one image's partial sums of the gates' gradient: what it adds to that of each pixel of a channel.
-
-    The grid is `_channel_gates`'s. This program's share of the weight's gradient goes to `weight_grad`.
-    """
-    image = tl.program_id(0).to(tl.int64)
-    channel, near, inside = _neighbourhood(CHANNELS, SIZE)
-    means = tl.load(pooled + image * CHANNELS + channel, channel < CHANNELS, 0.0)
-    gates = tl.load(pooled + (tl.num_programs(0) + image) * CHANNELS + near, inside, 0.0)
-    logit_grad = band_sums(partials + near, inside, bands, PITCH) * gates * (1.0 - gates)
-    tap = channel[None, :] - near[:, None] + SIZE // 2
-    offsets = _convolve(logit_grad, weight, tap, SIZE) * per_pixel
-    for index in range(SIZE):
-        tl.store(weight_grad + index, tl.sum(tl.where(tap == index, logit_grad[:, None] * means[None, :], 0.0)))
-    return offsets
-
-
-@triton.jit(do_not_specialize=["bands"])
-def _channel_offsets(
-    partials, weight, pooled, offsets, weight_grads, bands, per_pixel, CHANNELS: tl.constexpr, SIZE: tl.constexpr
-):
-    image, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    partials += image * bands * CHANNELS
-    weight_grads += (image * tl.num_programs(1) + block) * SIZE
-    values = gate_gradients(partials, CHANNELS, pooled, weight, weight_grads, bands, per_pixel, CHANNELS, SIZE)
-    channel = block * GATES + tl.arange(0, GATES)
-    tl.store(offsets + image * CHANNELS + channel, values, channel < CHANNELS)
+        weights = tl.load(weight + tap, tap < SIZE, 0.0).to(tl.float32)
+        tl.store(gates + at, sigmoid(tl.sum(around * weights[:, None], 0)), channel < CHANNELS)
 
 
 @triton.jit
@@ -128,17 +72,13 @@ def _scale_channels(result, source, gates, offsets, extent, TILE: tl.constexpr):
     store(result, place, values)
 
 
-def gate_grid(images: int, channels: int) -> tuple[int, int]:
-    return images, cdiv(channels, GATES.value)
-
-
 def pool(partials: Tensor, weight: Tensor | None, area: int) -> Tensor:
     """The 2×N×C means and gates, from N×bands×C sums over `area` pixels in all. Without a weight the gates are 1."""
     images, bands, channels = partials.shape
     pooled = partials.new_empty((2, images, channels))
     size = 1 if weight is None else weight.numel()
-    _channel_gates[gate_grid(images, channels)](
-        partials, weight, pooled, bands, 1 / area, channels, size, num_warps=WARPS
+    _channel_gates[images, cdiv(channels, 16)](
+        partials, weight, *pooled, bands, 1 / area, channels, size, block_size(size), num_warps=8
     )
     return pooled
 
@@ -174,12 +114,7 @@ def backward(
     grad: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], input: Tensor, weight: Tensor
 ) -> list[Tensor | None]:
     (pooled,) = extras
-    partials, size, area = _partial_sums(input, grad), weight.numel(), input.shape[2] * input.shape[3]
-    images, bands, channels = partials.shape
-    grid = gate_grid(images, channels)
-    offsets, weight_grads = partials.new_empty((images, channels)), partials.new_empty((images * grid[1], 1, 1, size))
-    _channel_offsets[grid](
-        partials, weight.contiguous(), pooled, offsets, weight_grads, bands, 1 / area, channels, size, num_warps=WARPS
-    )
-    input_grad = _scaled(grad, pooled[1], offsets, input) if needs[0] else None
-    return [input_grad, sum_parts(weight_grads, weight.dtype) if needs[1] else None]
+    gate_grad = _partial_sums(input, grad).sum(1)
+    offsets, weight_grad = through_gates(gate_grad, pooled, weight.float(), input.shape[2] * input.shape[3])
+    input_grad = _scaled(grad, pooled[1], offsets.contiguous(), input) if needs[0] else None
+    return [input_grad, weight_grad if needs[1] else None]

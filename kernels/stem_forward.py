@@ -1,163 +1,119 @@
-"""The Sobel stem's forward kernels. A program takes a band of one image's tiles, and writes sums of its own."""
+"""The Sobel stem's forward kernels. Programs that sum take every `bands`-th tile of one image, and write a row each."""
 
 import triton
 import triton.language as tl
 
 from .statistics import store_moments
 from .stem_tiles import (
-    SIDE,
-    activated,
-    advance,
-    exists,
-    extent,
     folded,
     load_filters,
+    load_matrix,
     load_mix,
     load_norm,
     load_patches,
-    load_reduce,
-    pixels_left,
+    normalise_silu,
     product,
-    share,
-    split_rows,
-    sum_phases,
-    weigh,
 )
 
 
 @triton.jit
-def _load_fusion(stem, S: tl.constexpr):
-    """What lies between the branches' filters and the fusion's BatchNorm."""
-    norm = load_norm(stem, 0, tl.arange(0, SIDE)[:, None] % S.hidden_block, S.hidden, S)
-    return folded(norm), load_mix(stem, tl.arange(0, S.rows), S)
+def _tile_values(stem, image, start, filters, affine, mix, S: tl.constexpr):
+    """The input of the fusion's BatchNorm, or without a `mix` the branches', at the pixels from `start` on."""
+    pixel = start + tl.arange(0, S.pixels)
+    valid = pixel < stem.height * stem.width
+    patches = load_patches(stem, image, pixel // stem.width, pixel % stem.width, valid, S)
+    values = product(patches, filters, None, stem, S)
+    if mix is not None:
+        values = product(normalise_silu(values, affine), mix, None, stem, S)
+    return values, valid[:, None]
 
 
 @triton.jit
-def _tile_values(stem, image, y, x, filters, fusion, CELLS: tl.constexpr, S: tl.constexpr):
-    """The input of the fusion's BatchNorm, or without a `fusion` the branches'."""
-    values = weigh(filters, tl.trans(load_patches(stem, image, y, x, CELLS)), y, stem, S)
-    if fusion is not None:
-        values = weigh(fusion[1], activated(values, fusion[0]), y, stem, S)
-    return values
-
-
-@triton.jit(do_not_specialize=["bands"])
-def stem_moments(
-    stem, moments, OF_FUSION: tl.constexpr, bands, CELLS: tl.constexpr, STAGES: tl.constexpr, S: tl.constexpr
-):
-    """Writes a row for each part and phase. Distances from the first tile's mean keep the variance accurate."""
-    part, group = tl.program_id(0) // (4 // S.phases), tl.program_id(0) % (4 // S.phases)
-    image, y, x, tiles = share(stem, part, bands, CELLS)
-    filters = load_filters(stem, group)
+def stem_moments(stem, moments, bands, OF_FUSION: tl.constexpr, S: tl.constexpr):
+    """Sums distances from the first tile's mean, which keeps the variance accurate far from zero."""
+    part, area = tl.program_id(0), stem.height * stem.width
+    image, start = (part // bands).to(tl.int64), part % bands * S.pixels
+    filters = load_filters(stem, S)
     if OF_FUSION:
-        phase, channel = split_rows(group, tl.arange(0, S.rows), S.block, S)
-        fusion = _load_fusion(stem, S)
+        channel = tl.arange(0, S.channel_block)
+        affine, mix = folded(load_norm(stem, 0, tl.arange(0, S.hidden_block), S.hidden, S)), load_mix(stem, channel, S)
     else:
-        phase, channel = split_rows(group, tl.arange(0, SIDE), S.hidden_block, S)
-        fusion: tl.constexpr = None  # type: ignore[no-redef]
+        channel = tl.arange(0, S.hidden_block)
+        affine: tl.constexpr = None  # type: ignore[no-redef]
+        mix: tl.constexpr = None  # type: ignore[no-redef]
 
-    sample = tl.where(exists(stem, phase, y, x, CELLS), _tile_values(stem, image, y, x, filters, fusion, CELLS, S), 0.0)
-    origin = tl.sum(sample, 1) / tl.maximum(tl.minimum(pixels_left(stem, phase, y, x), CELLS), 1).to(tl.float32)
-    first, count = tl.zeros(phase.shape, tl.float32), tl.zeros(phase.shape, tl.int32)
-    second = first
-    for _ in tl.range(tiles, num_stages=STAGES):
-        values = _tile_values(stem, image, y, x, filters, fusion, CELLS, S)
-        distance = tl.where(exists(stem, phase, y, x, CELLS), values - origin[:, None], 0.0)
-        first += tl.sum(distance, 1)
-        second += tl.sum(distance * distance, 1)
-        count += tl.minimum(pixels_left(stem, phase, y, x), CELLS)
-        y, x = advance(stem, y, x, CELLS)
+    values, valid = _tile_values(stem, image, start, filters, affine, mix, S)
+    count = tl.minimum(area - start, S.pixels)
+    origin = tl.sum(tl.where(valid, values, 0.0), 0) / count.to(tl.float32)
+    first = tl.where(valid, values - origin[None, :], 0.0)
+    second = first * first
+    start += bands * S.pixels
+    while start < area:
+        values, valid = _tile_values(stem, image, start, filters, affine, mix, S)
+        distance = tl.where(valid, values - origin[None, :], 0.0)
+        first += distance
+        second += distance * distance
+        count += tl.minimum(area - start, S.pixels)
+        start += bands * S.pixels
     total = count.to(tl.float32)
-    drift = first / tl.maximum(total, 1.0)
-    channels: tl.constexpr = S.channels if OF_FUSION else S.hidden
-    store_moments(moments, part * 4 + phase, channel, channels, total, origin + drift, second - drift * first)
+    drift = tl.sum(first, 0) / total
+    squares = tl.sum(second, 0) - drift * drift * total
+    store_moments(moments, part, channel, S.channels if OF_FUSION else S.hidden, total, origin + drift, squares)
 
 
-@triton.jit(do_not_specialize=["bands"])
-def stem_features(stem, features, partials, bands, CELLS: tl.constexpr, STAGES: tl.constexpr, S: tl.constexpr):
+@triton.jit
+def stem_features(stem, features, partials, bands, S: tl.constexpr):
     """Writes the fused features, channels-last, and their sums."""
-    part, group = tl.program_id(0) // (4 // S.phases), tl.program_id(0) % (4 // S.phases)
-    image, y, x, tiles = share(stem, part, bands, CELLS)
-    phase, channel = split_rows(group, tl.arange(0, S.rows), S.block, S)
-    channel = channel[:, None]
-    pixel = phase[:, None] // 2 * stem.width + (phase[:, None] % 2 + 2 * tl.arange(0, CELLS)[None, :])
-    filters, fusion = load_filters(stem, group), _load_fusion(stem, S)
-    affine = folded(load_norm(stem, S.hidden, channel, S.channels, S))
-    total = tl.zeros((S.rows,), tl.float32)
-    for _ in tl.range(tiles, num_stages=STAGES):
-        values = _tile_values(stem, image, y, x, filters, fusion, CELLS, S)
-        valid = exists(stem, phase, y, x, CELLS)
-        values = activated(values, affine)
-        total += tl.sum(tl.where(valid, values, 0.0), 1)
-        corner = features + ((image * stem.height + 2 * y) * stem.width + 2 * x) * S.channels
-        tl.store(corner + (pixel * S.channels + channel), values, valid & (channel < S.channels))
-        y, x = advance(stem, y, x, CELLS)
-    own = tl.arange(0, S.block)
-    tl.store(partials + tl.program_id(0).to(tl.int64) * S.channels + own, sum_phases(total, S), own < S.channels)
+    part, area = tl.program_id(0).to(tl.int64), stem.height * stem.width
+    image, start = part // bands, tl.program_id(0) % bands * S.pixels
+    channel = tl.arange(0, S.channel_block)
+    filters, mix = load_filters(stem, S), load_mix(stem, channel, S)
+    branch_affine = folded(load_norm(stem, 0, tl.arange(0, S.hidden_block), S.hidden, S))
+    fusion_affine = folded(load_norm(stem, S.hidden, channel, S.channels, S))
+    total = tl.zeros((S.pixels, S.channel_block), tl.float32)
+    while start < area:
+        values, valid = _tile_values(stem, image, start, filters, branch_affine, mix, S)
+        values = tl.where(valid, normalise_silu(values, fusion_affine), 0.0)
+        total += values
+        pixel = image * area + start + tl.arange(0, S.pixels)[:, None]
+        tl.store(features + pixel * S.channels + channel[None, :], values, valid & (channel < S.channels)[None, :])
+        start += bands * S.pixels
+    tl.store(partials + part * S.channels + channel, tl.sum(total, 0), channel < S.channels)
 
 
 @triton.jit
-def _gated_tap(stem, gates, tap, channel, S: tl.constexpr):
-    """These input channels × output channels of the stride-2 filter, times their gates."""
-    down, across = tap // 3, tap % 3
-    phase, slot = (down + 1) % 2 * 2 + (across + 1) % 2, (2 - down) // 2 * 2 + (2 - across) // 2
-    weights = load_reduce(stem, channel + phase * S.block, tl.arange(0, S.block) + slot * S.block, S)
-    gate = tl.load(gates + channel, channel < S.channels, 0.0)
-    return (weights.to(tl.float32) * gate[:, None]).to(weights.dtype)
+def _add_tap(total, tap, stem, features, reduce, gates, y, x, valid, output, S: tl.constexpr):
+    y, x = 2 * y + tap // 3 - 1, 2 * x + tap % 3 - 1
+    valid &= (y >= 0) & (y < stem.height) & (x >= 0) & (x < stem.width)
+    pixels = features + (y * stem.width + x).to(tl.int64)[:, None] * S.channels
+    for first in range(0, S.channels, S.slice_block):
+        channel = first + tl.arange(0, S.slice_block)
+        values = tl.load(pixels + channel[None, :], valid[:, None] & (channel < S.channels)[None, :], 0.0)
+        weights = load_matrix(
+            reduce + tap * S.channels * S.channels, output[None, :], channel[:, None], S.channels, S.channels
+        )
+        gate = tl.load(gates + channel, channel < S.channels, 0.0)
+        total = product(values, weights.to(tl.float32) * gate[:, None], total, stem, S)
+    return total
 
 
 @triton.jit
-def _load_features(stem, features, y, x, tap, channel, CELLS: tl.constexpr, S: tl.constexpr):
-    """cells × channels of what a tap reads."""
-    row, column = 2 * y + tap // 3 - 1, 2 * (x + tl.arange(0, CELLS)[:, None]) + tap % 3 - 1
-    inside = (row >= 0) & (row < stem.height) & (column >= 0) & (column < stem.width) & (channel < S.channels)[None, :]
-    corner = features + (row.to(tl.int64) * stem.width + 2 * x + tap % 3 - 1) * S.channels
-    return tl.load(corner + (tl.arange(0, CELLS)[:, None] * (2 * S.channels) + channel[None, :]), inside, 0.0)
-
-
-@triton.jit(do_not_specialize=["bands"])
-def stem_result(
-    stem,
-    features,
-    pooled,
-    result,
-    CHANNELS_LAST: tl.constexpr,
-    bands,
-    CELLS: tl.constexpr,
-    STAGES: tl.constexpr,
-    CHUNK: tl.constexpr,
-    S: tl.constexpr,
-):
-    """The stride-2 convolution, with the gates folded into its weights. Its tiles are cells × channels."""
-    rows, columns = extent(stem)
-    image, y, x, tiles = share(stem, tl.program_id(0), bands, CELLS)
-    gates = pooled + (tl.num_programs(0) // bands + image) * S.channels
+def stem_result(stem, features, reduce, gates, result, channel_step, pixel_step, S: tl.constexpr):
+    """The stride-2 convolution, with the gates folded into its tap×output×input weights. A tile to a program."""
+    cells = stem.rows * stem.columns
+    tiles = (cells + S.pixels - 1) // S.pixels
+    image, cell = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * S.pixels + tl.arange(0, S.pixels)
+    y, x, valid = cell // stem.columns, cell % stem.columns, cell < cells
     features += image * (stem.height * stem.width) * S.channels
-    result += image * (rows * columns) * S.channels
-    output = tl.arange(0, S.block)
+    output = tl.arange(0, S.channel_block)
+    total = tl.zeros((S.pixels, S.channel_block), tl.float32)
+    for tap in range(9):
+        total = _add_tap(total, tap, stem, features, reduce, gates + image * S.channels, y, x, valid, output, S)
     if S.norms > S.hidden + S.channels:
-        affine = folded(load_norm(stem, S.hidden + S.channels, output[None, :], S.channels, S))
-    if CHUNK == 0:
-        weights = ()
-        for tap in tl.static_range(9):
-            weights += (_gated_tap(stem, gates, tap, output, S),)  # type: ignore[assignment]
-    for _ in tl.range(tiles, num_stages=STAGES if CHUNK == 0 else 1):
-        total = tl.zeros((CELLS, S.block), tl.float32)
-        if CHUNK == 0:
-            for tap in tl.static_range(9):
-                values = _load_features(stem, features, y, x, tap, output, CELLS, S)
-                total = product(values, weights[tap], total, stem, S)
-        else:
-            for step in tl.range(9 * ((S.channels + CHUNK - 1) // CHUNK), num_stages=STAGES):
-                channel = step // 9 * CHUNK + tl.arange(0, CHUNK)
-                values = _load_features(stem, features, y, x, step % 9, channel, CELLS, S)
-                total = product(values, _gated_tap(stem, gates, step % 9, channel, S), total, stem, S)
-        if S.norms > S.hidden + S.channels:
-            total = activated(total, affine)
-        cell = tl.arange(0, CELLS)[:, None]
-        if CHANNELS_LAST:
-            at = result + (y * columns + x).to(tl.int64) * S.channels + (cell * S.channels + output[None, :])
-        else:
-            at = result + (y * columns + x) + (output.to(tl.int64)[None, :] * (rows * columns) + cell)
-        tl.store(at, total, (cell < columns - x) & (output < S.channels)[None, :])
-        y, x = advance(stem, y, x, CELLS)
+        total = normalise_silu(total, folded(load_norm(stem, S.hidden + S.channels, output, S.channels, S)))
+    at = (
+        image * cells * S.channels
+        + cell.to(tl.int64)[:, None] * pixel_step
+        + output.to(tl.int64)[None, :] * channel_step
+    )
+    tl.store(result + at, total, valid[:, None] & (output < S.channels)[None, :])

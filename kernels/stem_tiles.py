@@ -1,36 +1,44 @@
-"""What the Sobel stem's kernels share: tiles of the image, and the layers that work pixel by pixel.
+"""What the Sobel stem's kernels share: a tile of pixels, its 3×3 patches, and the layers that work pixel by pixel.
 
-The image is cut into 2×2 cells, one for each pixel of the result, and a pixel's place in its cell is its phase. A
-cell's patch is the 4×4 pixels around it: 64 values of the packed image (stem_packing.py), in aligned runs of 16.
-
-A tile has a column for each of a run of cells in one row, and a row for each channel of a group of phases: all four for
-16 channels, two for 32, and one beyond. Both branches are then one product on tensor cores, of a matrix of filters by
-the patches, and the fusion is a second, by a block-diagonal matrix. Operands have the image's dtype, and each BatchNorm
-follows its product in fp32. With the channels along the rows, a thread holds the constants of only two.
-
-Pixels are numbered within an image in 32 bits, and so are offsets within a tile. A tile's own offset is 64-bit.
+Both branches are one product on tensor cores, of the patches by a matrix that holds Sobel's kernels beside the
+texture's. The fusion is a second. Operands have the image's dtype, and each BatchNorm follows its product in fp32.
+Pixels are numbered within an image in 32 bits; offsets are 64-bit.
 """
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .activation import sigmoid
 from .dot import dot
+from .launch import INTERPRETING
 
-SIDE = tl.constexpr(64)  # the values in a patch, and the rows of hidden channels in a tile
+# These kernels are bound by instructions, not by memory, and the general sigmoid spends most of its on subnormals.
+_HAS_PTX = tl.constexpr(not INTERPRETING and torch.version.hip is None)
+_SIGMOID = tl.constexpr(
+    "{ .reg .f32 t; mul.f32 t, $1, 0fBFB8AA3B; "  # by -log2(e)
+    "ex2.approx.ftz.f32 t, t; add.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 $0, t; }"
+)
 
 
 class Arguments(NamedTuple):
-    """`norms` is the table of `ops.stem_passes.Stem`. The image has `height` and `width`."""
+    """The tensors are those of `ops.stem_passes.Stem`. The result has `rows` and `columns`."""
 
-    packed: Tensor
-    matrices: Tensor
-    norms: Tensor
+    image: Tensor
+    image_step: int
+    channel_step: int
+    row_step: int
+    column_step: int
     height: int
     width: int
+    rows: int
+    columns: int
+    texture: Tensor
+    mix: Tensor
+    norms: Tensor
 
 
 class Sizes(NamedTuple):
@@ -41,130 +49,32 @@ class Sizes(NamedTuple):
     hidden: int
     channels: int
     norms: int
-    hidden_block: int  # has a row to spare
-    block: int
-    rows: int  # of fused channels in a tile
-    phases: int  # in a group
-    mix_start: int  # among the matrices
-    reduce_start: int
+    tap_block: int
+    hidden_block: int  # has a column to spare
+    channel_block: int
+    slice_block: int  # for work that takes the channels a slice at a time
+    pixels: int
     precision: str
-    staged: bool  # the matrices all fit in shared memory
 
 
 @triton.jit
 def product(a, b, total, stem, S: tl.constexpr):
-    return dot(a, b, total, stem.packed.dtype.element_ty, S.precision)
+    return dot(a, b, total, stem.image.dtype.element_ty, S.precision)
 
 
 @triton.jit
-def weigh(matrix, values, y, stem, S: tl.constexpr):
-    """A product by weights that every tile uses. Seeming to depend on its row keeps them out of shared memory."""
-    if not S.staged:
-        matrix = tl.where(y >= 0, matrix, 0.0)
-    return product(matrix, values, None, stem, S)
-
-
-@triton.jit
-def element_of(weight, output, channel, down, across):
-    """`weight` is a filter and its strides."""
-    return weight[0] + (output * weight[1] + channel * weight[2] + down * weight[3] + across * weight[4])
-
-
-@triton.jit
-def extent(stem):
-    """The rows and columns of cells."""
-    return (stem.height + 1) // 2, (stem.width + 1) // 2
-
-
-@triton.jit
-def share(stem, part, bands, CELLS: tl.constexpr):
-    """A part is a band of one image's tiles: its image, the row and column of its first cell, and its tiles."""
-    rows, columns = extent(stem)
-    across = (columns + CELLS - 1) // CELLS
-    band, each, spare = part % bands, rows * across // bands, rows * across % bands
-    first = band * each + tl.minimum(band, spare)
-    # No band is empty. Where the assembler cannot see that, it runs a loop's products one at a time.
-    tiles = tl.maximum(each + (band < spare).to(tl.int32), 1)
-    return (part // bands).to(tl.int64), first // across, first % across * CELLS, tiles
-
-
-@triton.jit
-def advance(stem, y, x, CELLS: tl.constexpr):
-    wraps = x + CELLS >= extent(stem)[1]
-    return y + wraps.to(tl.int32), tl.where(wraps, 0, x + CELLS)
-
-
-@triton.jit
-def split_rows(group, row, BLOCK: tl.constexpr, S: tl.constexpr):
-    """The phase and the channel of each of a tile's rows."""
-    return group * S.phases + row // BLOCK, row % BLOCK
-
-
-@triton.jit
-def pixels_left(stem, phase, y, x):
-    """How many cells of a row, from `x` on, have a pixel of this phase."""
-    return tl.where(2 * y + phase // 2 < stem.height, (stem.width + 1 - phase % 2) // 2 - x, 0)
-
-
-@triton.jit
-def exists(stem, phase, y, x, CELLS: tl.constexpr):
-    return tl.arange(0, CELLS)[None, :] < pixels_left(stem, phase, y, x)[:, None]
-
-
-@triton.jit
-def load_patches(stem, image, y, x, CELLS: tl.constexpr):
-    """cells × 64, with zeros past the end of the row."""
-    rows, columns = extent(stem)
-    cell, value = tl.arange(0, CELLS)[:, None], tl.arange(0, SIDE)[None, :]
-    pitch = (columns + 1) * 8
-    corner = stem.packed + (image * (rows + 1) + y) * 2 * pitch + x * 8
-    return tl.load(corner + (value // 16 * pitch + (value % 16 + cell * 8)), cell < columns - x, 0.0)
-
-
-@triton.jit
-def _load_matrix(matrix, row, column, PITCH: tl.constexpr):
-    return tl.load(matrix + row[:, None] * PITCH + column[None, :])
-
-
-@triton.jit
-def load_filters(stem, group):
-    """Rows of hidden channels × a patch's values."""
-    return _load_matrix(stem.matrices + group * SIDE * SIDE, tl.arange(0, SIDE), tl.arange(0, SIDE), SIDE)
-
-
-@triton.jit
-def load_mix(stem, row, S: tl.constexpr):
-    """These rows of fused channels × rows of hidden channels."""
-    return _load_matrix(stem.matrices + S.mix_start, row, tl.arange(0, SIDE), SIDE)
-
-
-@triton.jit
-def load_reduce(stem, row, column, S: tl.constexpr):
-    """Part of the stride-2 filter, as (phase, input channel) × (slot, output channel)."""
-    return _load_matrix(stem.matrices + S.reduce_start, row, column, 4 * S.block)
-
-
-@triton.jit
-def reading_tap(phase, slot):
-    """The tap by which a cell's result reads a phase, and whether it does. Slots: here, right, below, diagonal."""
-    down, across = 1 + phase // 2 - slot // 2 * 2, 1 + phase % 2 - slot % 2 * 2
-    return down, across, (down >= 0) & (across >= 0)
-
-
-@triton.jit
-def patch_tap(phase, value, S: tl.constexpr):
-    """The input channel and the tap by which a phase reads a patch's value, and whether it does."""
-    channel, down, across = value % 4, value // 16 - phase // 2, value // 4 % 4 - phase % 2
-    return channel, down, across, (channel < S.edges // 2) & (down >= 0) & (down < 3) & (across >= 0) & (across < 3)
+def load_matrix(matrix, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Part of a row-major matrix, with zeros past its edges. `row` and `column` broadcast to the shape wanted."""
+    return tl.load(matrix + row * COLUMNS + column, (row < ROWS) & (column < COLUMNS), 0.0)
 
 
 @triton.jit
 def load_norm(stem, first: tl.constexpr, channel, count: tl.constexpr, S: tl.constexpr):
-    """Weight, bias, mean and 1/σ for `count` channels from column `first` of the table; zeros after them."""
-    at, inside = stem.norms + first + channel, channel < count
-    inverse = tl.rsqrt(tl.load(at + 3 * S.norms, inside, 1.0) + tl.load(at + 4 * S.norms, inside, 0.0))
-    weight, bias = tl.load(at, inside, 0.0), tl.load(at + S.norms, inside, 0.0)
-    return weight, bias, tl.load(at + 2 * S.norms, inside, 0.0), tl.where(inside, inverse, 0.0)
+    """Rows of weight, bias, mean and 1/σ for `count` channels from column `first` of the table; zeros after them."""
+    at, exists = stem.norms + first + channel[None, :], (channel < count)[None, :]
+    inverse = tl.rsqrt(tl.load(at + 3 * S.norms, exists, 1.0) + tl.load(at + 4 * S.norms, exists, 0.0))
+    weight, bias = tl.load(at, exists, 0.0), tl.load(at + S.norms, exists, 0.0)
+    return weight, bias, tl.load(at + 2 * S.norms, exists, 0.0), tl.where(exists, inverse, 0.0)
 
 
 @triton.jit
@@ -177,17 +87,48 @@ def folded(norm):
 @triton.jit
 def silu(x):
     """The value and the slope."""
-    gate = sigmoid(x)
+    gate = tl.inline_asm_elementwise(_SIGMOID, "=f,f", [x], tl.float32, True, 1) if _HAS_PTX else sigmoid(x)
     value = x * gate
     return value, gate + value * (1.0 - gate)
 
 
 @triton.jit
-def activated(values, affine):
-    return silu(values * affine[0] + affine[1])[0]
+def normalise_silu(values, affine):
+    value, _ = silu(values * affine[0] + affine[1])
+    return value
 
 
 @triton.jit
-def sum_phases(sums, S: tl.constexpr):
-    """From a sum for each row to one for each channel."""
-    return tl.sum(tl.reshape(sums, (S.phases, sums.shape[0] // S.phases)), 0)
+def load_filters(stem, S: tl.constexpr):
+    """taps × hidden channels."""
+    tap, k = tl.arange(0, S.tap_block)[:, None], tl.arange(0, S.hidden_block)[None, :]
+    dy, dx = tap % 9 // 3 - 1, tap % 3 - 1
+    sobel = tl.where(k % 2 == 0, dx * (2 - dy * dy), dy * (2 - dx * dx))
+    is_texture = (k >= S.edges) & (k < S.hidden) & (tap < S.taps)
+    texture = tl.load(stem.texture + (k - S.edges) * S.taps + tap, is_texture, 0.0)
+    return tl.where((k < S.edges) & (tap // 9 == k // 2), sobel.to(tl.float32), texture)
+
+
+@triton.jit
+def load_mix(stem, channel, S: tl.constexpr):
+    """hidden channels × fused channels."""
+    return load_matrix(stem.mix, channel[None, :], tl.arange(0, S.hidden_block)[:, None], S.channels, S.hidden)
+
+
+@triton.jit
+def load_patches(stem, image, y, x, valid, S: tl.constexpr):
+    """pixels × taps, with zeros outside the image and for pixels that are not valid.
+
+    It is loaded flat, tap after tap, so that a thread has one pixel and neighbouring threads read neighbouring ones.
+    Given two axes, Triton 3.6 and 3.8 spread the threads along different ones.
+    """
+    tap = tl.arange(0, S.tap_block)
+    dy, dx = (tap % 9 // 3 - 1).to(tl.int64), (tap % 3 - 1).to(tl.int64)
+    reach = (tap // 9).to(tl.int64) * stem.channel_step + dy * stem.row_step + dx * stem.column_step
+    centre = stem.image + image * stem.image_step + y.to(tl.int64) * stem.row_step + x.to(tl.int64) * stem.column_step
+    # A bit for each of the nine neighbours that exists.
+    across = tl.where(x > 0, 3, 2) | tl.where(x + 1 < stem.width, 4, 0)
+    present = tl.where(valid, across * (tl.where(y > 0, 9, 8) | tl.where(y + 1 < stem.height, 64, 0)), 0)
+    bit = tl.where(tap < S.taps, tl.full(tap.shape, 1, tl.int32) << (tap % 9), 0)
+    flat = tl.load(tl.ravel(centre[None, :] + reach[:, None]), tl.ravel((present[None, :] & bit[:, None]) != 0), 0.0)
+    return tl.trans(tl.reshape(flat, (S.tap_block, S.pixels)))

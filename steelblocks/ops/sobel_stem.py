@@ -87,9 +87,9 @@ def _supports(backend: str, image: Tensor, *tensors: Tensor | None, eps: Sequenc
         return False
     if backend == "cpu":
         return True
-    # Triton packs a pixel into 4 values, holds all its channels in one tile, and numbers the pixels in 32 bits.
+    # A Triton program holds all of a pixel's taps and channels in registers, and numbers an image's pixels in 32 bits.
     _, channels, height, width = image.shape
-    return channels <= 4 and weights.reduce.shape[0] <= 96 and height * width <= 1 << 30 and width <= 1 << 23
+    return channels <= 3 and weights.reduce.shape[0] <= 96 and height * width <= 1 << 30
 
 
 def _flops(image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> int:

@@ -1,4 +1,4 @@
-"""The Sobel stem as passes over the image, which the CPU back end supplies, and the small algebra between them.
+"""The Sobel stem as passes over the image, and the small algebra between them. A back end supplies the passes.
 
 Nothing at full resolution is saved: every pass works the features out again from the image. A BatchNorm on batch
 statistics needs sums over the whole batch before anything can go through it, either way, and those set the number of

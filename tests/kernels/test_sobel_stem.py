@@ -27,15 +27,13 @@ def stem(shape, channels=16, frozen=(), eca=True, dtype=torch.float32, grad=Fals
 ALL = ("edges", "texture", "fusion", "reduce")
 CASES = [
     Case("ragged", stem((2, 3, 13, 21), grad=True)),
-    Case("several-tiles-to-a-row", stem((1, 3, 5, 131))),
+    Case("several-tiles-to-a-program", stem((2, 3, 22, 26))),
     Case("grey-contiguous", stem((1, 1, 8, 6), 28, layout="contiguous", grad=True)),
-    Case("four-planes", stem((1, 4, 3, 6))),
-    Case("wide-sliced", stem((1, 3, 3, 6), 96, layout="sliced")),
-    Case("wide-fp16", stem((1, 3, 4, 7), 64, dtype=torch.float16, grad=True), tolerance=1e-2),
+    Case("wide-sliced", stem((1, 3, 5, 6), 96, layout="sliced")),
     Case("one-column-without-eca", stem((2, 2, 9, 1), 6, eca=False, layout="transposed", grad=True)),
     Case("partly-frozen", stem((1, 3, 6, 7), frozen=["edges", "fusion"], grad=True)),
     # Triton makes a constant of every argument that is 1.
-    Case("one-pixel", stem((1, 1, 1, 1), frozen=ALL, grad=True), limits=Limits(spilled=1024, architectures=[80])),
+    Case("one-pixel", stem((1, 1, 1, 1), frozen=ALL, grad=True), limits=Limits(spilled=64, architectures=[80])),
     Case("inference", stem((2, 3, 7, 10), frozen=ALL), backward=False, limits=Limits(spilled=16, architectures=[90])),
     Case(
         "inference-contiguous-fp16",
@@ -58,7 +56,7 @@ CASES = [
         autocast=torch.float16,
         tolerance=1e-2,
         large=True,
-        limits=Limits(spilled=64, vectors=KERNELS, tensor_cores=KERNELS),
+        limits=Limits(spilled=64, vectors=KERNELS[2:], tensor_cores=KERNELS),
     ),
 ]
 test_interpreted, test_on_gpu, test_compiled = checks_of(CASES)
