@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-NONE = tl.constexpr(0)
 SILU = tl.constexpr(1)
 GELU = tl.constexpr(2)
 SIGMOID = tl.constexpr(3)

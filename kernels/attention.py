@@ -12,11 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from steelblocks.layout import empty_pixels, pitched
 from steelblocks.ops.attention import saved_shape
 
 from .dot import dot, matmul_precision
 from .launch import cdiv
-from .pixels import empty_pixels, pitched, sized_jit
+from .pixels import sized_jit
 
 _SCALE = tl.constexpr(0.5 * 1.4426950408889634)
 _QUERIES, _KEYS = 32, 64

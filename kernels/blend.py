@@ -13,9 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from steelblocks.layout import empty_pixels, pitched
+
 from .activation import sigmoid
 from .launch import block_size
-from .pixels import empty_pixels, pitched, place_of, read, sized_jit, tiles_over, write, zeros_over
+from .pixels import place_of, read, sized_jit, tiles_over, write, zeros_over
 from .statistics import sum_parts
 
 

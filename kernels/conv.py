@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from steelblocks.layout import is_channels_last
+from steelblocks.layout import empty_pixels, is_channels_last
 from steelblocks.ops.activation import ACTIVATION_CODES
 from steelblocks.ops.conv import convolve_by_torch
 from steelblocks.ops.window import output_shape
@@ -18,7 +18,6 @@ from steelblocks.ops.window import output_shape
 from . import conv_dense, conv_depthwise
 from .activation import activate
 from .launch import needs_int64
-from .pixels import empty_pixels
 from .tiles import WARPS, load, locate, program_share, store, tile_maps
 
 

@@ -13,13 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from steelblocks.layout import pitched
 from steelblocks.ops.activation import ACTIVATION_CODES
 
 from .activation import activate
 from .division import quotient, reciprocal, whole
 from .dot import dot
 from .launch import block_size, cdiv, processors
-from .pixels import pitched
 
 POINTWISE = (1, 1, 0, 0, 1, 1)
 _SIZES = ["skip_pitch", "pixels", "height", "width", "out_height", "out_width", "stride_y", "stride_x", "filters"]

@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from steelblocks.layout import pitched
 from steelblocks.ops.activation import ACTIVATION_CODES
 
 from .activation import activate
 from .division import quotient, reciprocal, whole
 from .launch import block_size, cdiv, processors
-from .pixels import pitched
 
 MAX_TAPS = 49  # they are unrolled
 _SIZES = ["pitch", "skip_pitch", "channels", "pixels", "height", "width", "out_height", "out_width"]

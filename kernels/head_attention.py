@@ -3,11 +3,12 @@
 import triton.language as tl
 from torch import Tensor
 
+from steelblocks.layout import pitched
 from steelblocks.ops.head_attention import WIDTHS, empty_values
 
 from .dot import dot, matmul_precision
 from .launch import cdiv, processors
-from .pixels import pitched, sized_jit
+from .pixels import sized_jit
 
 _KEY, _VALUE = tl.constexpr(WIDTHS[1]), tl.constexpr(WIDTHS[2])
 _SCALE = tl.constexpr(WIDTHS[1] ** -0.5 * 1.4426950408889634)

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from steelblocks.layout import empty_pixels
 from steelblocks.ops.joined_conv import reference, result_shape
 
 from . import conv_dense
 from .launch import needs_int64
-from .pixels import empty_pixels
 
 
 def forward(*tensors: Any, scales: Sequence[int], activation: str) -> list[Tensor]:

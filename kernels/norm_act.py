@@ -20,12 +20,7 @@ from steelblocks.ops.activation import ACTIVATION_CODES
 
 from .activation import activate, slope
 from .statistics import batch_statistics, sum_parts
-from .tiles import WARPS, load, locate, program_share, store, tile_maps
-
-
-@triton.jit
-def _row(values, channel, CHANNELS: tl.constexpr):
-    return tl.load(values + channel, channel < CHANNELS, 0.0).to(tl.float32)
+from .tiles import WARPS, load, load_row, locate, program_share, store, tile_maps
 
 
 @triton.jit
@@ -34,12 +29,12 @@ def _saved_terms(maps, norms, statistics, channel, CHANNELS: tl.constexpr):
     means, inverses, scales = (), (), ()
     bias = tl.zeros(channel.shape, tl.float32)
     for index in tl.static_range(len(maps)):
-        variance = _row(statistics + (2 * index + 1) * CHANNELS, channel, CHANNELS)
+        variance = load_row(statistics + (2 * index + 1) * CHANNELS, channel, CHANNELS)
         inverse = tl.rsqrt(variance + norms[index][4])
-        means += (_row(statistics + 2 * index * CHANNELS, channel, CHANNELS),)  # type: ignore[assignment]
+        means += (load_row(statistics + 2 * index * CHANNELS, channel, CHANNELS),)  # type: ignore[assignment]
         inverses += (inverse,)  # type: ignore[assignment]
-        scales += (inverse * _row(norms[index][0], channel, CHANNELS),)  # type: ignore[assignment]
-        bias += _row(norms[index][1], channel, CHANNELS)
+        scales += (inverse * load_row(norms[index][0], channel, CHANNELS),)  # type: ignore[assignment]
+        bias += load_row(norms[index][1], channel, CHANNELS)
     return means, inverses, scales, bias
 
 
@@ -51,14 +46,14 @@ def _norm_act_forward(result, skip, maps, norms, statistics, extent, TILE: tl.co
     for index in tl.static_range(len(maps)):
         rows = statistics + 2 * index * TILE[0]
         if norms[index][2] is None:
-            mean, variance = _row(rows, channel, TILE[0]), _row(rows + TILE[0], channel, TILE[0])
+            mean, variance = load_row(rows, channel, TILE[0]), load_row(rows + TILE[0], channel, TILE[0])
         else:
-            mean, variance = _row(norms[index][2], channel, TILE[0]), _row(norms[index][3], channel, TILE[0])
+            mean, variance = load_row(norms[index][2], channel, TILE[0]), load_row(norms[index][3], channel, TILE[0])
             if tile == 0:
                 tl.store(rows + channel, mean, channel < TILE[0])
                 tl.store(rows + TILE[0] + channel, variance, channel < TILE[0])
-        scale = tl.rsqrt(variance + norms[index][4]) * _row(norms[index][0], channel, TILE[0])
-        bias = _row(norms[index][1], channel, TILE[0])
+        scale = tl.rsqrt(variance + norms[index][4]) * load_row(norms[index][0], channel, TILE[0])
+        bias = load_row(norms[index][1], channel, TILE[0])
         total += (load(maps[index], place) - mean[None, :]) * scale[None, :] + bias[None, :]
     total = activate(total, KIND)
     if skip is not None:
@@ -113,8 +108,8 @@ def _norm_act_backward(
         if grads[index] is not None:
             passed = inner
             if norms[index][2] is None:
-                tilt = _row(sums + 2 * index * TILE[0], channel, TILE[0]) * inverses[index] * per_value
-                level = _row(sums + (2 * index + 1) * TILE[0], channel, TILE[0]) * per_value
+                tilt = load_row(sums + 2 * index * TILE[0], channel, TILE[0]) * inverses[index] * per_value
+                level = load_row(sums + (2 * index + 1) * TILE[0], channel, TILE[0]) * per_value
                 passed -= level[None, :] + centred[index] * tilt[None, :]
             store(grads[index], place, passed * scales[index][None, :])
 

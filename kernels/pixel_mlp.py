@@ -17,13 +17,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from steelblocks.layout import empty_pixels, pitched
 from steelblocks.ops.pixel_mlp import Layers, parts_and_layers
 
 from .activation import GELU, activate, sigmoid, slope
 from .dot import conv_precision, dot
 from .launch import block_size, cdiv, processors
-from .pixels import empty_pixels, pitched, sized_jit, zeros_over
+from .pixels import sized_jit, zeros_over
 from .statistics import add_tile, empty_moments, merge_moments, store_moments, sum_parts
+from .tiles import load_row
 
 
 @triton.jit
@@ -73,15 +75,15 @@ def _project(
 
 
 @triton.jit
-def _row(values, index, SIZE: tl.constexpr):
-    return tl.load(values + index, index < SIZE, 0.0).to(tl.float32)
-
-
-@triton.jit
 def _norm_terms(norm, index, SIZE: tl.constexpr):
     """The mean, 1/σ, scale and bias from a norm's weight, bias, mean, variance and eps. Zero scales past its end."""
-    inverse = tl.where(index < SIZE, tl.rsqrt(_row(norm[3], index, SIZE) + norm[4]), 0.0)
-    return _row(norm[2], index, SIZE), inverse, inverse * _row(norm[0], index, SIZE), _row(norm[1], index, SIZE)
+    inverse = tl.where(index < SIZE, tl.rsqrt(load_row(norm[3], index, SIZE) + norm[4]), 0.0)
+    return (
+        load_row(norm[2], index, SIZE),
+        inverse,
+        inverse * load_row(norm[0], index, SIZE),
+        load_row(norm[1], index, SIZE),
+    )
 
 
 @triton.jit
@@ -153,8 +155,8 @@ def _mlp_forward(
         if tl.program_id(0) + tl.program_id(1) == 0:
             for first in range(0, SIZES[2], 256):
                 index = first + tl.arange(0, 256)
-                tl.store(statistics + index, _row(norm[2], index, SIZES[2]), index < SIZES[2])
-                tl.store(statistics + SIZES[2] + index, _row(norm[3], index, SIZES[2]), index < SIZES[2])
+                tl.store(statistics + index, load_row(norm[2], index, SIZES[2]), index < SIZES[2])
+                tl.store(statistics + SIZES[2] + index, load_row(norm[3], index, SIZES[2]), index < SIZES[2])
 
 
 @sized_jit
@@ -185,8 +187,8 @@ def _mlp_backward(
     if sums is None:
         tilt, level = tl.zeros_like(mean), tl.zeros_like(mean)
     else:
-        tilt = _row(sums, unit, SIZES[2]) * inverse * per_pixel
-        level = _row(sums + SIZES[2], unit, SIZES[2]) * per_pixel
+        tilt = load_row(sums, unit, SIZES[2]) * inverse * per_pixel
+        level = load_row(sums + SIZES[2], unit, SIZES[2]) * per_pixel
     outer = zeros_over(channel, unit)
     tile = tl.program_id(1)
     while tile < (count + BLOCKS[0] - 1) // BLOCKS[0]:

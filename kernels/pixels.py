@@ -4,28 +4,13 @@ A map is passed as its tensor and its pitch, the distance between pixels, which 
 narrow maps keep their vector loads. A program takes one tile of pixels × channels of one image. Offsets are 64-bit.
 """
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from .launch import block_size, cdiv
 
 # Sizes vary from call to call and gain nothing from being compiled in.
 sized_jit = triton.jit(do_not_specialize=["height", "width", "length", "count"])
-
-
-def empty_pixels(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.empty(shape, dtype=dtype or like.dtype, device=like.device, memory_format=torch.channels_last)
-
-
-def pitched(x: Tensor) -> tuple[Tensor, int]:
-    """`x`, copied unless it is channels-last or a slice of such a map's channels, and its pitch."""
-    _, channels, height, width = x.shape
-    pitch = x.stride(3)
-    if pitch >= channels and x.stride() == (height * width * pitch, 1, width * pitch, pitch):
-        return x, pitch
-    return x.contiguous(memory_format=torch.channels_last), channels
 
 
 def tiles_over(

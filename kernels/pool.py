@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from steelblocks.layout import empty_pixels, pitched
 from steelblocks.ops.pool import pooled_size
 
 from .launch import cdiv
-from .pixels import empty_pixels, pitched, place_of, read, sized_jit, tiles_over, write
+from .pixels import place_of, read, sized_jit, tiles_over, write
 
 
 @triton.jit

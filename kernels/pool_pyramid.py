@@ -7,8 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from steelblocks.layout import empty_pixels, pitched
+
 from .launch import cdiv
-from .pixels import empty_pixels, pitched, sized_jit
+from .pixels import sized_jit
 
 _SPAN, _MARGIN, _BLOCK = tl.constexpr(32), tl.constexpr(6), tl.constexpr(16)
 _RUN = tl.constexpr(_SPAN.value - 2 * _MARGIN.value)

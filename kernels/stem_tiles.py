@@ -7,21 +7,12 @@ Pixels are numbered within an image in 32 bits; offsets are 64-bit.
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .activation import sigmoid
 from .dot import dot
-from .launch import INTERPRETING
-
-# These kernels are bound by instructions, not by memory, and the general sigmoid spends most of its on subnormals.
-_HAS_PTX = tl.constexpr(not INTERPRETING and torch.version.hip is None)
-_SIGMOID = tl.constexpr(
-    "{ .reg .f32 t; mul.f32 t, $1, 0fBFB8AA3B; "  # by -log2(e)
-    "ex2.approx.ftz.f32 t, t; add.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 $0, t; }"
-)
 
 
 class Arguments(NamedTuple):
@@ -87,7 +78,7 @@ def folded(norm):
 @triton.jit
 def silu(x):
     """The value and the slope."""
-    gate = tl.inline_asm_elementwise(_SIGMOID, "=f,f", [x], tl.float32, True, 1) if _HAS_PTX else sigmoid(x)
+    gate = sigmoid(x)
     value = x * gate
     return value, gate + value * (1.0 - gate)
 

@@ -15,11 +15,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from steelblocks.layout import empty_pixels, pitched
 from steelblocks.ops.strip_gate import empty_coarse
 
 from . import norm_act
 from .launch import cdiv, processors
-from .pixels import empty_pixels, pitched, place_of, read, sized_jit, tiles_over, write, zeros_over
+from .pixels import place_of, read, sized_jit, tiles_over, write, zeros_over
 from .statistics import sum_parts
 
 _LOWEST = tl.constexpr(-float("inf"))

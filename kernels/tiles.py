@@ -104,5 +104,11 @@ def load(view, place):
 
 
 @triton.jit
+def load_row(values, index, SIZE: tl.constexpr):
+    """Items of a vector in fp32, with zeros past its end."""
+    return tl.load(values + index, index < SIZE, 0.0).to(tl.float32)
+
+
+@triton.jit
 def store(view, place, values):
     tl.store(_pointers(view, place), values, place[3])

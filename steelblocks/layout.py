@@ -1,12 +1,9 @@
 """Memory formats: an output keeps its input's, and the kernels work channels-last."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import torch
 from torch import Tensor
 
-Result = TypeVar("Result")
+from steelblocks.tracing import is_exporting
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -23,10 +20,21 @@ def empty_map(like: Tensor, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=memory_format(like))
 
 
-def is_exporting() -> bool:
-    """True under torch.export, torch.jit.trace and either ONNX exporter."""
-    # The flag itself, because on torch 2.11 `torch.compiler.is_exporting()` is true under torch.compile too.
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+def empty_pixels(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """An uninitialised channels-last map on the device of `like`."""
+    return torch.empty(shape, dtype=dtype or like.dtype, device=like.device, memory_format=torch.channels_last)
+
+
+def is_pitched(x: Tensor) -> bool:
+    """True if `x` is channels-last, or a slice of such a map's channels: its pixels are one stride apart."""
+    _, channels, height, width = x.shape
+    pitch = x.stride(3)
+    return pitch >= channels and x.stride() == (height * width * pitch, 1, width * pitch, pitch)
+
+
+def pitched(x: Tensor) -> tuple[Tensor, int]:
+    """`x`, copied unless it is pitched, and the distance between its pixels."""
+    return (x, x.stride(3)) if is_pitched(x) else (x.contiguous(memory_format=torch.channels_last), x.shape[1])
 
 
 def to_channels_last(x: Tensor) -> Tensor:
@@ -42,15 +50,3 @@ def in_format_of(x: Tensor, like: Tensor) -> Tensor:
     if is_exporting():
         return x
     return to_channels_last(x) if is_channels_last(like) else x.contiguous()
-
-
-def untraced(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
-    """Calls `function` out of torch.jit.trace's sight. There, sizes are tensors, and each test of one warns."""
-    if not torch.jit.is_tracing():
-        return function(*args, **kwargs)
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        return function(*args, **kwargs)
-    finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from steelblocks.cpu import native
-from steelblocks.layout import is_channels_last
+from steelblocks.layout import is_channels_last, is_pitched
 
 _CPU = torch.device("cpu")
 
@@ -47,12 +47,9 @@ def image(x: Tensor | None) -> Tensor | None:
 
 def pixel_map(x: Tensor) -> Tensor:
     """`x` channels-last, for the element-wise kernels, which take half precision as it is."""
-    if x.is_contiguous(memory_format=torch.channels_last):
+    if x.is_contiguous(memory_format=torch.channels_last) or is_pitched(x):
         return x
     n, channels, height, width = x.shape
-    pitch = x.stride(3)
-    if pitch >= channels and x.stride() == (height * width * pitch, 1, width * pitch, pitch):
-        return x
     return _copy(x, empty_image(n, channels, height, width, x.dtype))
 
 

@@ -8,19 +8,7 @@ from torch import Tensor
 
 from steelblocks.cuda import current_stream, native
 from steelblocks.determinism import must_be_repeatable
-
-
-def _empty_image(like: Tensor, *shape: int) -> Tensor:
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
-
-
-def _image(x: Tensor) -> Tensor:
-    """`x` in channels-last. A slice of such a map's channels is not copied."""
-    _, channels, height, width = x.shape
-    pitch = x.stride(3)
-    if pitch >= channels and x.stride() == (height * width * pitch, 1, width * pitch, pitch):
-        return x
-    return x.contiguous(memory_format=torch.channels_last)
+from steelblocks.layout import empty_pixels, pitched
 
 
 def _by_channel(values: Tensor) -> Tensor:
@@ -45,10 +33,10 @@ def _sampling(
 def forward(
     input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, **window: Sequence[int]
 ) -> list[Tensor]:
-    output = _empty_image(input, *input.shape[:2], *offset.shape[2:])
+    output = empty_pixels(input, *input.shape[:2], *offset.shape[2:])
     sampling = _sampling(input, offset, weight, mask, **window)
     native.deform_forward(
-        *sampling, _image(input), _by_channel(weight), None if bias is None else _by_channel(bias), output
+        *sampling, pitched(input)[0], _by_channel(weight), None if bias is None else _by_channel(bias), output
     )
     return [output]
 
@@ -64,7 +52,7 @@ def _input_grad(sampling: tuple[Any, ...], input: Tensor, filters: Tensor, grad:
         samples = samples.argsort(stable=True)
     else:
         native.deform_place(*sampling, counts, starts, samples)
-    input_grad = _empty_image(input, *input.shape)
+    input_grad = empty_pixels(input, *input.shape)
     native.deform_gather(*sampling, filters, grad, starts, samples, input_grad)
     return input_grad
 
@@ -89,11 +77,11 @@ def backward(
 ) -> list[Tensor | None]:
     needs_input, needs_offset, needs_weight, needs_bias, needs_mask = needs
     sampling = _sampling(input, offset, weight, mask, **window)
-    grad, filters = _image(grad.to(input.dtype)), _by_channel(weight)
+    grad, filters = pitched(grad.to(input.dtype))[0], _by_channel(weight)
     groups = offset.shape[1] // (2 * len(filters))
     offset_grad = mask_grad = weight_grad = None
     if needs_offset or needs_mask or needs_weight:
-        image = _image(input)
+        image = pitched(input)[0]
         chunks = native.deform_chunks(image, grad, groups)
         shares = [
             _chunked_like(values, chunks) if needed else None

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from steelblocks import backends
 from steelblocks.inference.capture import CONSTANTS, CapturedCall
 from steelblocks.inference.precision import as_first_seen
-from steelblocks.layout import is_exporting
 from steelblocks.ops.operation import is_transformed, needs_grad
+from steelblocks.tracing import is_exporting
 
 DEVICE_TYPE = "cuda"
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from steelblocks.layout import is_exporting
 from steelblocks.models.blocks import C2PSA, C3k, C3k2, Concat
 from steelblocks.models.head import STRIDES
 from steelblocks.models.table import Layer
 from steelblocks.nn.norms import is_plain
 from steelblocks.ops.reformat import in_format_of, to_channels_last
+from steelblocks.tracing import is_exporting
 
 
 class Detector(nn.Module):

@@ -5,17 +5,27 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from steelblocks.layout import is_channels_last, is_exporting
+from steelblocks.layout import is_channels_last
 from steelblocks.nn.norms import is_plain, make_norm, normalise
 from steelblocks.ops import norm_act
 from steelblocks.ops.activation import ACTIVATIONS
 from steelblocks.ops.conv import add_epilogue, conv2d
 from steelblocks.ops.reformat import in_format_of, to_channels_last
+from steelblocks.tracing import is_exporting
 
 
 def is_ordinary(conv: Any) -> bool:
     """True for an `nn.Conv2d` with zero padding that no host has replaced, wrapped or hooked."""
     return is_plain(conv, nn.Conv2d) and conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
+
+
+def has_window(conv: Any, size: int = 1, dilation: int = 1, depthwise: bool = False, stride: int = 1) -> bool:
+    """True for an ordinary convolution of this kind, with the padding that keeps the map's size at stride 1."""
+    if not is_ordinary(conv) or conv.groups != (conv.out_channels if depthwise else 1):
+        return False
+    padding = dilation * (size // 2)
+    window = conv.kernel_size, conv.stride, conv.padding, conv.dilation
+    return window == ((size, size), (stride, stride), (padding, padding), (dilation, dilation))
 
 
 def convolve(conv: Any, x: Tensor, activation: str = "none", skip: Tensor | None = None) -> Tensor:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steelblocks.layout import is_exporting
-from steelblocks.nn.conv import convolve, is_ordinary
+from steelblocks.nn.conv import convolve, has_window
 from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, track, uses_batch
 from steelblocks.ops import blend, lwga, pixel_mlp, strip_gate
 from steelblocks.ops.attention import HEAD_WIDTH, attention
@@ -17,18 +16,10 @@ from steelblocks.ops.operation import autocast, needs_grad
 from steelblocks.ops.pool import pool
 from steelblocks.ops.reformat import in_format_of, to_channels_last
 from steelblocks.ops.unpool import add_unpooled
+from steelblocks.tracing import is_exporting
 
 # The context's convolutions that are not dense and 1×1: their size and dilation, and whether they are depthwise.
 _WINDOWS = {"near": (5, 1, True), "far": (7, FAR_DILATION, True), "select": (7, 1, False)}
-
-
-def _has_window(conv: Any, size: int = 1, dilation: int = 1, depthwise: bool = False) -> bool:
-    """True for an ordinary convolution of this kind, with stride 1 and the padding that keeps the map's size."""
-    if not is_ordinary(conv) or conv.groups != (conv.out_channels if depthwise else 1):
-        return False
-    padding = dilation * (size // 2)
-    window = conv.kernel_size, conv.stride, conv.padding, conv.dilation
-    return window == ((size, size), (1, 1), (padding, padding), (dilation, dilation))
 
 
 class PixelMlp(nn.Module):
@@ -41,7 +32,7 @@ class PixelMlp(nn.Module):
         self.reduce = nn.Conv2d(hidden, channels, 1, bias=False)
 
     def _has_kernel(self, x: Tensor) -> bool:
-        plain = all(_has_window(conv) and conv.bias is None for conv in (self.expand, self.reduce))
+        plain = all(has_window(conv) and conv.bias is None for conv in (self.expand, self.reduce))
         return plain and is_fusable(self.norm) and pixel_mlp.operation.backend(x) != "reference"
 
     def _by_modules(self, x: Tensor) -> Tensor:
@@ -133,7 +124,7 @@ class SelectiveKernel(nn.Module):
         near = convolve(self.near, features)
         far = convolve(self.far, near)
         near, far, select = convolve(self.reduce_near, near), convolve(self.reduce_far, far), self.select
-        if _has_window(select, 7) and select.bias is not None:
+        if has_window(select, 7) and select.bias is not None:
             blended = blend.operation(near, far, select.weight, select.bias)[0]
         else:
             blended = blend.blend_with(select, near, far)
@@ -205,9 +196,9 @@ class LWGA(nn.Module):
         if not (
             is_plain(unit, SelectiveKernel if context.mode == "conv" else SelfAttention)
             and all(is_plain(norm, nn.BatchNorm2d) and not norm.training for norm in norms)
-            and all(_has_window(conv) and conv.bias is None for conv in bare)
-            and _has_window(local.conv, 3)
-            and all(_has_window(conv, *_WINDOWS.get(name, ())) for name, conv in unit._modules.items())
+            and all(has_window(conv) and conv.bias is None for conv in bare)
+            and has_window(local.conv, 3)
+            and all(has_window(conv, *_WINDOWS.get(name, ())) for name, conv in unit._modules.items())
             and (context.mode != "conv" or unit.select.bias is not None)
         ):
             return None

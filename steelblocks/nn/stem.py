@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steelblocks.layout import in_format_of, is_exporting
-from steelblocks.nn.conv import ConvBnAct, convolve, is_ordinary
+from steelblocks.nn.conv import ConvBnAct, convolve, has_window
 from steelblocks.nn.eca import ECA
 from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, track, uses_batch
 from steelblocks.ops import sobel_stem
 from steelblocks.ops.edges import canny, laplacian_kernels, sobel_kernels
 from steelblocks.ops.operation import autocast, needs_grad
+from steelblocks.ops.reformat import in_format_of
+from steelblocks.tracing import is_exporting
 
 _EDGE_MAPS = {"sobel": 2, "laplacian": 1, "learnable": 2, "canny": 1}  # for each input channel
 _FUSIONS = ("concat", "add", "texture", "edges")
@@ -51,10 +52,7 @@ class EdgeBranch(nn.Module):
 
 def _is_bare(conv: Any, size: int, stride: int = 1) -> bool:
     """True for a convolution as the stem builds it."""
-    if not is_ordinary(conv) or conv.bias is not None:
-        return False
-    geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
-    return geometry == ((size, size), (stride, stride), (size // 2, size // 2), (1, 1), 1)
+    return has_window(conv, size, stride=stride) and conv.bias is None
 
 
 def _is_plain_unit(unit: Any, size: int, stride: int = 1) -> bool:

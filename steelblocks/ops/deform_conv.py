@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from steelblocks.layout import empty_map, is_exporting, untraced
+from steelblocks.layout import empty_map
 from steelblocks.ops import deform_conv_onnx
 from steelblocks.ops.operation import Operation
 from steelblocks.ops.window import LIMIT, IntPair, flatten, is_depthwise, output_shape, pair, tap_positions
+from steelblocks.tracing import is_exporting, untraced
 
 
 def _coordinates(shift: Tensor, grid: Tensor, size: int) -> tuple[Tensor, Tensor]:

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from steelblocks.layout import is_exporting, untraced
 from steelblocks.ops.window import tap_positions
+from steelblocks.tracing import is_exporting, untraced
 
 GRID_SAMPLE_OPSET, DEFORM_CONV_OPSET = 16, 19
 _DEFAULT_OPSET = 20  # of both exporters

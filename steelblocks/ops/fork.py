@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steelblocks.layout import is_exporting
 from steelblocks.ops.operation import is_transformed, needs_grad
+from steelblocks.tracing import is_exporting
 
 
 class _Fork(torch.autograd.Function):

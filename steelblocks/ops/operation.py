@@ -23,7 +23,8 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from steelblocks import backends
-from steelblocks.layout import in_format_of, is_exporting, memory_format
+from steelblocks.layout import in_format_of, memory_format
+from steelblocks.tracing import is_exporting
 
 Tensors = Sequence[Tensor | None]
 Options = dict[str, Any]

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from steelblocks import layout
 from steelblocks.ops.operation import Operation
+from steelblocks.tracing import is_exporting
 
 SMALLEST = 2**14  # below this many elements, the call would cost more than the kernel saves
 
@@ -26,7 +27,7 @@ operation = Operation("reformat", "", reference, _outputs, _supports, keeps_form
 
 
 def _is_worth_a_kernel(x: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and not layout.is_exporting() and x.numel() >= SMALLEST
+    return not torch.compiler.is_compiling() and not is_exporting() and x.numel() >= SMALLEST
 
 
 def to_channels_last(x: Tensor) -> Tensor:
