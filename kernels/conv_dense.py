@@ -19,7 +19,7 @@ from steelblocks.ops.activation import ACTIVATION_CODES
 from .activation import activate
 from .division import quotient, reciprocal, whole
 from .dot import dot
-from .launch import block_size, cdiv, processors
+from .launch import block_size, cdiv, processors, uses_tensor_cores
 
 POINTWISE = (1, 1, 0, 0, 1, 1)
 _SIZES = ["skip_pitch", "pixels", "height", "width", "out_height", "out_width", "stride_y", "stride_x", "filters"]
@@ -156,7 +156,8 @@ def is_faster(shape: Sequence[int], weight: Tensor) -> bool:
     That is where memory or the launch sets the time: a shallow product, or a few microseconds of arithmetic.
     """
     depth = weight.numel() // shape[1]
-    return weight.element_size() == 2 and (depth <= 512 or math.prod(shape) * depth <= 1 << 30)
+    is_light = depth <= 512 or math.prod(shape) * depth <= 1 << 30
+    return is_light and weight.element_size() == 2 and uses_tensor_cores(weight.device)
 
 
 def convolve(

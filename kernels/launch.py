@@ -25,6 +25,12 @@ def processors(device: torch.device) -> int:
     return 1 if INTERPRETING else 132  # compiling ahead of time, for an H100
 
 
+@functools.cache
+def uses_tensor_cores(device: torch.device) -> bool:
+    """False before Ampere, where Triton's matrix products run on plain arithmetic and spill."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def needs_int64(*tensors: torch.Tensor | None) -> bool:
     """True if an offset into one of the tensors, or into a dense copy of it, may come near 2³¹."""
     return any(
