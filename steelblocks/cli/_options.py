@@ -2,8 +2,12 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from steelblocks import weights
+
+if TYPE_CHECKING:
+    from steelblocks.harness.checkpoint import Checkpoint
 
 WEIGHTS_HELP = f"a checkpoint, or {weights.NAME} for the one that comes with steelblocks"
 
@@ -25,6 +29,16 @@ def add_nms_iou(parser: argparse.ArgumentParser) -> None:
 
     help = "the overlap at which a box suppresses a weaker one of its class (default: the checkpoint's)"
     parser.add_argument("--nms-iou", type=share, metavar="X", help=help)
+
+
+def checkpoint_of(args: argparse.Namespace) -> "Checkpoint":
+    """The one that --weights names, with any --nms-iou in place of its own."""
+    from steelblocks.harness.checkpoint import read_checkpoint
+
+    checkpoint = read_checkpoint(args.weights)
+    if args.nms_iou is not None:
+        checkpoint.nms_iou = args.nms_iou
+    return checkpoint
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

@@ -21,14 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from steelblocks.harness import console
-    from steelblocks.harness.checkpoint import read_checkpoint
     from steelblocks.harness.data import read_dataset
     from steelblocks.harness.evaluate import evaluate
     from steelblocks.harness.processes import choose_device
 
-    device, checkpoint, dataset = choose_device(args.device), read_checkpoint(args.weights), read_dataset(args.data)
-    if args.nms_iou is not None:
-        checkpoint.nms_iou = args.nms_iou
+    device, checkpoint, dataset = choose_device(args.device), _options.checkpoint_of(args), read_dataset(args.data)
     if args.plots:
         dataset.refuse_output(args.plots)
         if (args.plots / "run.json").exists():

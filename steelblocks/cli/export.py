@@ -14,16 +14,16 @@ from steelblocks.cli import _options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", type=Path, required=True, metavar="FILE", help=_options.WEIGHTS_HELP)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="ends in .onnx or .safetensors")
+    _options.add_nms_iou(parser)
     onnx = parser.add_argument_group("ONNX")
     onnx.add_argument("--opset", type=int, help="14 to 20; DeformConv is used from 19 (default: 18)")
     onnx.add_argument("--portable", action="store_true", help="never use DeformConv, which many runtimes lack")
 
 
 def run(args: argparse.Namespace) -> None:
-    from steelblocks.harness.checkpoint import read_checkpoint
     from steelblocks.harness.compact import export_compact
 
-    checkpoint, suffix = read_checkpoint(args.weights), args.out.suffix.lower()
+    checkpoint, suffix = _options.checkpoint_of(args), args.out.suffix.lower()
     if args.out.exists() and args.out.samefile(weights.locate(args.weights)):
         raise ValueError(f"{args.out} is the checkpoint itself")
     if suffix == ".onnx":

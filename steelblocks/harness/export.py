@@ -39,6 +39,7 @@ def _metadata(checkpoint: Checkpoint) -> dict[str, object]:
             "divide_8_bit_by": 255,
             "divide_16_bit_by": checkpoint.pixel_max,
         },
+        "nms_iou": checkpoint.nms_iou,
         "output": "batch × (centre x, centre y, width, height in input pixels, then class scores) × points, before NMS",
     }
 

@@ -67,9 +67,11 @@ def test_a_graph_that_disagrees_is_not_written(weights, tmp_path, monkeypatch, c
     assert out.read_text() == "an earlier export"
 
 
-def compact(checkpoint, folder):
+def compact(checkpoint, folder, *options):
     write_checkpoint(folder / "last.safetensors", checkpoint)
-    return main(["export", "--weights", str(folder / "last.safetensors"), "--out", str(folder / "small.safetensors")])
+    return main(
+        ["export", "--weights", str(folder / "last.safetensors"), "--out", str(folder / "small.safetensors"), *options]
+    )
 
 
 def test_a_compact_checkpoint_keeps_the_model_and_drops_the_run(weights, tmp_path, capsys):
@@ -80,11 +82,11 @@ def test_a_compact_checkpoint_keeps_the_model_and_drops_the_run(weights, tmp_pat
             unit.conv.weight *= factor
             unit.bn.running_mean *= factor
             unit.bn.running_var.add_(unit.bn.eps).mul_(factor**2)
-    assert compact(original, tmp_path) == 0
+    assert compact(original, tmp_path, "--nms-iou", "0.4") == 0
     assert "Half precision is within" in capsys.readouterr().out
     out = tmp_path / "small.safetensors"
     small, stored = read_checkpoint(out, training_tensors=True), load_file(out)
-    assert (small.classes, small.image_size, small.pixel_max) == (CLASSES, 64, 4095)
+    assert (small.classes, small.image_size, small.pixel_max, small.nms_iou) == (CLASSES, 64, 4095, 0.4)
     assert (small.training, small.training_tensors) == ({}, {})
     assert out.stat().st_size < 0.52 * weights.stat().st_size
     for name, tensor in original.model.state_dict().items():
