@@ -23,12 +23,12 @@ def _gate_forward(result, skip, value, logits, extent, TILE: tl.constexpr):
 def _gate_backward(value, logits, grad, grad_value, grad_logits, extent, TILE: tl.constexpr):
     tile, _, channel = program_share(TILE)
     place = locate(tile, channel, extent, TILE)
-    gate = sigmoid(load(logits, place))
-    passed = load(grad, place) * gate
+    logit = load(logits, place)
+    passed = load(grad, place) * sigmoid(logit)
     if grad_value is not None:
         store(grad_value, place, passed)
     if grad_logits is not None:
-        store(grad_logits, place, passed * load(value, place) * (1.0 - gate))
+        store(grad_logits, place, passed * load(value, place) * sigmoid(-logit))  # 1 − σ would cancel near 1
 
 
 def forward(skip: Tensor, value: Tensor, logits: Tensor) -> list[Tensor]:

@@ -72,8 +72,9 @@ def _pool_and_blur(input, PITCH: tl.constexpr, blurred, height, width, TILE: tl.
     rows, columns = (height + 2) // 3, (width + 2) // 3
     image, i, j, channel = place_of(tl.program_id(0), rows, columns, TILE)
     top, left = tl.minimum(3 * i - 1, height - 4), tl.minimum(3 * j - 1, width - 4)
-    total = zeros_over(i, channel)
-    above, middle = (total, total, total, total), (total, total, total, total)
+    # `above` must start as another value than `middle`, or Triton takes `above = middle` for no change.
+    total, blank = zeros_over(i, channel), zeros_over(i, channel)
+    above, middle = (blank, blank, blank, blank), (total, total, total, total)
     for row in range(6):  # each completes the windows of the row before it
         below = ()
         line = tl.zeros_like(total)

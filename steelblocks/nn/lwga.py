@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from steelblocks import backends
 from steelblocks.nn.conv import convolve, has_window
 from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, track, uses_batch
 from steelblocks.ops import blend, lwga, pixel_mlp, strip_gate
@@ -32,6 +33,9 @@ class PixelMlp(nn.Module):
         self.reduce = nn.Conv2d(hidden, channels, 1, bias=False)
 
     def _has_kernel(self, x: Tensor) -> bool:
+        # On an H100, training with these kernels ended in an illegal memory access, so they serve it only by name.
+        if not x.is_cpu and backends.choice.name != "triton" and (self.norm.training or torch.is_grad_enabled()):
+            return False
         plain = all(has_window(conv) and conv.bias is None for conv in (self.expand, self.reduce))
         return plain and is_fusable(self.norm) and pixel_mlp.operation.backend(x) != "reference"
 

@@ -22,6 +22,7 @@ from unittest import mock
 import pytest
 import torch
 import triton
+from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from steelblocks import use_backend
@@ -79,6 +80,7 @@ def _strict_kernels():
         launches.append(kernel)
         return with_grid(kernel, grid)
 
+    _device_constructors()  # cached for good, so it must not meet the mocks, or `with torch.device` would miss `empty`
     interface = triton.runtime.KernelInterface
     launches, with_grid = [], interface.__getitem__
     with contextlib.ExitStack() as stack:

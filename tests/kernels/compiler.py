@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import triton
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
+from triton.compiler.code_generator import CodeGenerator, flatten_values_to_ir
 from triton.runtime.jit import JITFunction
 
 from steelblocks import backends
@@ -77,6 +78,13 @@ def install():
     def compile_only(self, *args, grid, warmup, **kwargs):
         _launches.append((run(self, *args, grid=grid, warmup=True, **kwargs), grid))
 
-    JITFunction.run = compile_only
+    def verify_carried(self, name, after, before):
+        """A loop carries a variable only if one pass leaves it another value. The interpreter hides that."""
+        verify(self, name, after, before)
+        if name in self.local_defs:
+            assert flatten_values_to_ir([after]) != flatten_values_to_ir([before]), f"{name} is not carried"
+
+    verify = CodeGenerator._verify_loop_carried_variable
+    JITFunction.run, CodeGenerator._verify_loop_carried_variable = compile_only, verify_carried
     triton.runtime.driver.set_active(Driver())
     backends._live = lambda requested, device_type: ("triton",)
