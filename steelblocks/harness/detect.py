@@ -56,11 +56,8 @@ class Finder:
     """Moves a detector to a device, and runs a deployed copy of it."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self.image_size, self.channels, self.iou = (
-            checkpoint.image_size,
-            checkpoint.model.in_channels,
-            checkpoint.nms_iou,
-        )
+        self.image_size, self.iou = checkpoint.image_size, checkpoint.nms_iou
+        self.channels = checkpoint.model.in_channels
         self.device, self.model = device, deploy(checkpoint.model.to(device))
         # On a CPU, maps that outgrow the cache cost more than a larger batch saves.
         self.batch_size = max(1, (32 if device.type == "cuda" else 1) * 640**2 // self.image_size**2)

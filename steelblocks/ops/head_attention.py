@@ -7,7 +7,7 @@ A map of the values alone follows the result.
 import torch.nn.functional as F
 from torch import Tensor
 
-from steelblocks.layout import empty_map
+from steelblocks.layout import empty_map, empty_pixels
 from steelblocks.ops.operation import Operation, no_grad_needed
 
 WIDTHS = (32, 32, 64)
@@ -26,7 +26,7 @@ def _as_map(heads: Tensor, like: Tensor) -> Tensor:
 
 def empty_values(x: Tensor) -> Tensor:
     n, channels, height, width = x.shape
-    return x.new_empty(n, height, width, channels // 2).permute(0, 3, 1, 2)
+    return empty_pixels(x, n, channels // 2, height, width)
 
 
 def values(x: Tensor) -> Tensor:
