@@ -30,6 +30,7 @@ class Checkpoint:
         nms_iou: The overlap at which a box suppresses a weaker one of its class.
         training: What `train` keeps about its run, as JSON.
         training_tensors: What `train` needs to resume.
+        trained_on: The digests of the images that it has learnt from, in any run.
     """
 
     model: Detector
@@ -39,6 +40,7 @@ class Checkpoint:
     training: dict[str, Any] = field(default_factory=dict)
     training_tensors: dict[str, Tensor] = field(default_factory=dict)
     nms_iou: float = NMS_IOU
+    trained_on: frozenset[str] = frozenset()
 
 
 def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> None:
@@ -50,6 +52,7 @@ def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> No
         "pixel_range": [0, checkpoint.pixel_max],
         "nms_iou": checkpoint.nms_iou,
         "training": checkpoint.training,
+        "trained_on": sorted(checkpoint.trained_on),
     }
     tensors = checkpoint.model.state_dict() | {_TRAINING + k: v for k, v in checkpoint.training_tensors.items()}
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
@@ -86,6 +89,7 @@ def read_checkpoint(path: str | os.PathLike[str], training_tensors: bool = False
         model.load_state_dict(weights)
         size, pixel_max = description["image_size"], description["pixel_range"][1]
         nms_iou = float(description.get("nms_iou", NMS_IOU))
-        return Checkpoint(model.eval(), classes, size, pixel_max, description["training"], extras, nms_iou)
+        trained_on = frozenset(description.get("trained_on", ()))
+        return Checkpoint(model.eval(), classes, size, pixel_max, description["training"], extras, nms_iou, trained_on)
     except (ValueError, LookupError, TypeError, RuntimeError) as error:
         raise ValueError(f"cannot load {path}: {type(error).__name__}: {error!s:.300}") from error
