@@ -4,40 +4,41 @@
         Case("ragged", lambda: (Block(5), feature_map(2, 5, 7, 3))),
         Case("batch", lambda: (Block(64), feature_map(32, 64, 80, 80)), large=True, limits=Limits(vectors=["_block"])),
     ]
-    test_interpreted, test_on_gpu, test_compiled = checks_of(CASES)
+    test_emulated, test_on_gpu, test_compiled = checks_of(CASES)
 
-`test_interpreted` and `test_on_gpu` hold the results, gradients and buffers to the reference's in fp64.
-`test_compiled` builds every launch for sm_80 and sm_90, which takes a second or so a kernel: give `limits` to the few
-cases that stand for real use. A test that needs assertions of its own is decorated with `on_triton`.
+`test_emulated` and `test_on_gpu` hold the results, gradients and buffers to the reference's in fp64. `test_compiled`
+holds the code to `limits`, which are for the few cases that stand for real use. Each new specialisation of a kernel
+takes a second or so to compile. A test that needs assertions of its own is decorated with `on_triton`.
 """
 
 import contextlib
 import copy
 import functools
-import importlib
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from unittest import mock
 
 import pytest
 import torch
-import triton
 from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves, tree_map_only
+from triton.knobs import runtime as hooks
 
-from steelblocks import use_backend
-from tests.kernels.workers import call_in
+from steelblocks import backends, use_backend
+from tests.gpusim import DEFAULT_TARGET, H100_PROCESSORS, emulate
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+SHARED_LIMIT = 99 * 1024  # the most that every GPU from sm_80 on gives a block
 
 
 @dataclass(frozen=True)
 class Limits:
     """What every kernel of a case must compile to. `vectors` and `tensor_cores` name kernels that must use them."""
 
-    registers: int = 255
+    registers: int = 128  # a thread; so a multiprocessor holds 16 warps
     spilled: int = 0  # bytes a thread
-    shared: int = 99 * 1024  # the most that every GPU from sm_80 on gives a block
+    shared: int = SHARED_LIMIT
     vectors: Sequence[str] = ()  # 16-byte loads
     tensor_cores: Sequence[str] = ()
     architectures: Sequence[int] = (80, 90)
@@ -50,7 +51,9 @@ class Case:
         build: Gives a module or a function, and then its arguments. It runs with the target as the default device.
             Gradients are checked for each argument and parameter that requires one.
         tolerance: A share of each tensor's largest value; by default that of the narrowest dtype in use.
-        large: Too much for the interpreter.
+        tf32: Keep torch's default settings, which let convolutions use TF32. Otherwise TF32 is off.
+        processors: The emulated multiprocessors. With one, tiny maps still go round the kernels' loops.
+        large: Too much for the emulator.
         limits: Also compile the case, and hold it to these.
     """
 
@@ -61,11 +64,61 @@ class Case:
     tolerance: float | None = None
     large: bool = False
     limits: Limits | None = None
+    tf32: bool = False
+    processors: int = 1
 
 
 @contextlib.contextmanager
-def _strict_kernels():
-    """The Triton back end without TF32, with NaN in every fresh buffer. Fails if no kernel is launched."""
+def _without_fallback():
+    """An operation whose kernels cannot be built fails the test, where a user would be warned."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", getattr(backends, "FallbackWarning", BytesWarning))
+        yield
+
+
+@contextlib.contextmanager
+def emulate_strictly(**settings):
+    """`emulate`, which then fails unless kernels were launched, and all are soundly assembled and fit every GPU."""
+    with _without_fallback(), emulate(**settings) as launches:
+        yield launches
+    assert launches, "no Triton kernel was launched"
+    for binary in dict.fromkeys(launch.binary for launch in launches):
+        assert not binary.miscompiled, f"{binary.name} is miscompiled: {binary.miscompiled[0]}"
+        assert binary.shared <= SHARED_LIMIT or binary.uses_wgmma, f"{binary.name} takes {binary.shared} shared bytes"
+
+
+@contextlib.contextmanager
+def _on_gpu():
+    launches = []
+    with (
+        _without_fallback(),
+        use_backend("triton"),
+        mock.patch.object(hooks.launch_enter_hook, "calls", [launches.append]),
+    ):
+        yield
+    assert launches, "no Triton kernel was launched"
+
+
+_running = []
+
+
+@contextlib.contextmanager
+def _kernels_on(device, processors=1):
+    """The triton back end on "cuda", or emulated on "cpu". Inside another such block it does nothing."""
+    if _running:
+        yield
+        return
+    _running.append(device)
+    try:
+        with emulate_strictly(processors=processors) if device == "cpu" else _on_gpu():
+            yield
+    finally:
+        _running.clear()
+
+
+@contextlib.contextmanager
+def _poisoned_buffers():
+    """Puts NaN in every fresh buffer."""
 
     def poisoned(allocate):
         def allocate_nan(*args, **kwargs):
@@ -76,21 +129,19 @@ def _strict_kernels():
 
         return allocate_nan
 
-    def counted(kernel, grid):
-        launches.append(kernel)
-        return with_grid(kernel, grid)
-
     _device_constructors()  # cached for good, so it must not meet the mocks, or `with torch.device` would miss `empty`
-    interface = triton.runtime.KernelInterface
-    launches, with_grid = [], interface.__getitem__
     with contextlib.ExitStack() as stack:
-        for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
-            stack.enter_context(mock.patch.object(owner, name, poisoned(getattr(owner, name))))
-        stack.enter_context(mock.patch.object(interface, "__getitem__", counted))
-        stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
-        stack.enter_context(use_backend("triton"))
+        for owner, names in (
+            (torch, ["empty", "empty_like", "empty_strided"]),
+            (torch.Tensor, ["new_empty", "new_empty_strided"]),
+        ):
+            for name in names:
+                stack.enter_context(mock.patch.object(owner, name, poisoned(getattr(owner, name))))
         yield
-    assert launches, "no Triton kernel was launched"
+
+
+def _tf32(allowed):
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed)
 
 
 def _build(case, device):
@@ -130,9 +181,14 @@ def compare(case, device):
     exact = copy.deepcopy(function).double() if isinstance(function, torch.nn.Module) else function
     with use_backend("reference"):
         expected = _evaluate(case, exact, tree_map_only(torch.Tensor, _widened, args), device)
-    with _strict_kernels():
+    with _kernels_on(device, case.processors), _poisoned_buffers(), _tf32(case.tf32):
         actual = _evaluate(case, function, args, device, case.autocast)
-    dtypes = [case.autocast, *(x.dtype for x in tree_leaves(args) if isinstance(x, torch.Tensor))]
+    # TF32 has fp16's precision.
+    dtypes = [
+        case.autocast,
+        case.tf32 and torch.float16,
+        *(x.dtype for x in tree_leaves(args) if isinstance(x, torch.Tensor)),
+    ]
     tolerance = case.tolerance or max(TOLERANCES.get(dtype, 0) for dtype in [torch.float32, *dtypes])
     sizes = {name: x.abs().max().item() for name, x in expected.items()}
     largest = max((size for name, size in sizes.items() if name.startswith("gradient")), default=0)
@@ -147,84 +203,76 @@ def compare(case, device):
     assert not failures, "\n".join([f"at a tolerance of {tolerance}:", *failures])
 
 
-def _find(module, name):
-    return next(case for case in importlib.import_module(module).CASES if case.name == name)
-
-
-def _interpret(module, name):
-    compare(_find(module, name), "cpu")
-
-
-def _compile(module, name, architecture):
-    from tests.kernels.compiler import binaries
-
-    case = _find(module, name)
+def launch_only(case):
+    """Makes the case's launches on meta tensors, for an emulated device that runs nothing."""
     function, args = _build(case, "meta")
     if case.autocast:  # the meta device has none
         args = tree_map_only(torch.Tensor, lambda x: x.to(case.autocast), args)
         for layer in function.modules():
             if isinstance(layer, torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Linear):
                 layer.to(case.autocast)
-    return binaries(lambda: _evaluate(case, function, args, "cpu"), architecture)
+    _evaluate(case, function, args, "cpu")
 
 
-def _hold_to(limits, binaries):
-    names = {binary.name for binary in binaries}
-    assert names, "no Triton kernel was launched"
-    assert names >= {*limits.vectors, *limits.tensor_cores}
-    for b in binaries:
-        print(f"{b.name}: grid {b.grid}, {b.registers} registers, {b.spilled} B spilled, {b.shared} B shared")
-    for b in binaries:
+def launches_of(run, target=None):
+    """What `run()` launches on a device of an H100's size, compiled but not executed. It may use meta tensors."""
+    with emulate_strictly(target=target, processors=H100_PROCESSORS, sample=0) as launches:
+        run()
+    return launches
+
+
+def _hold_to(limits, launches):
+    grids = {launch.binary: launch.grid for launch in launches}
+    assert {binary.name for binary in grids} >= {*limits.vectors, *limits.tensor_cores}
+    for b, grid in grids.items():
+        print(f"{b.name}: grid {grid}, {b.registers} registers, {b.spilled} B spilled, {b.shared} B shared")
+    for b in grids:
         assert b.registers <= limits.registers, b.name
         assert b.spilled <= limits.spilled, b.name
         assert b.shared <= limits.shared, b.name
-        assert b.grid[0] < 2**31, b.name
-        assert max(b.grid[1:], default=1) < 2**16, b.name
         assert not b.has_ordered_atomics, b.name
         assert b.loads_vectors or b.name not in limits.vectors, b.name
         assert b.uses_tensor_cores or b.name not in limits.tensor_cores, b.name
+
+
+def _each(cases, marks=lambda case: []):
+    return pytest.mark.parametrize("case", [pytest.param(case, id=case.name, marks=marks(case)) for case in cases])
 
 
 def checks_of(cases):
     """The three tests of a module's `CASES`. With `-s`, the last prints what each kernel compiled to."""
     assert len({case.name for case in cases}) == len(cases)
 
-    @pytest.mark.parametrize("name", [case.name for case in cases if not case.large])
-    def test_interpreted(request, name):
-        call_in("interpreter", _interpret, request.module.__name__, name)
+    @_each([case for case in cases if not case.large])
+    def test_emulated(case):
+        compare(case, "cpu")
 
     @pytest.mark.gpu
-    @pytest.mark.parametrize("case", [pytest.param(c, id=c.name, marks=[pytest.mark.large] * c.large) for c in cases])
+    @_each(cases, lambda case: [pytest.mark.large] * case.large)
     def test_on_gpu(case):
         compare(case, "cuda")
 
-    builds = [(case.name, arch) for case in cases if case.limits for arch in case.limits.architectures]
+    architecture = 90 if DEFAULT_TARGET == "sm_90" else 80
 
-    @pytest.mark.parametrize(("name", "architecture"), builds)
-    def test_compiled(request, name, architecture):
-        module = request.module.__name__
-        _hold_to(_find(module, name).limits, call_in("compiler", _compile, module, name, architecture))
+    @_each([case for case in cases if case.limits and architecture in case.limits.architectures])
+    def test_compiled(case):
+        _hold_to(case.limits, launches_of(functools.partial(launch_only, case)))
 
-    return test_interpreted, test_on_gpu, test_compiled
-
-
-def _call_test(module, name, arguments, strict):
-    torch.manual_seed(0)
-    try:
-        with _strict_kernels() if strict else use_backend("triton"):
-            getattr(importlib.import_module(module), name).__wrapped__(**arguments)
-    except pytest.fail.Exception as failure:  # which cannot be pickled
-        raise AssertionError(failure.msg) from None
+    return test_emulated, test_on_gpu, test_compiled
 
 
 def on_triton(test, strict=True):
-    """Runs `test(device, ...)` on the Triton back end: in the interpreter with "cpu", and on a GPU with "cuda"."""
+    """Runs `test(device, ...)` on the triton back end: emulated with "cpu", and on a GPU with "cuda"."""
 
     @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
     @functools.wraps(test)
     def run(**arguments):
-        call = functools.partial(call_in, "interpreter", _call_test) if arguments["device"] == "cpu" else _call_test
-        call(test.__module__, test.__name__, arguments, strict)
+        with (
+            _kernels_on(arguments["device"]),
+            _tf32(False),
+            _poisoned_buffers() if strict else contextlib.nullcontext(),
+        ):
+            test(**arguments)
 
     return run
 
