@@ -101,10 +101,10 @@ void tap_by_tap(const Job& job) {
 
 }  // namespace
 
-void convolve_dense(const Image<float>& input, const Stencil& s, const Right& weights, const Epilogue& epilogue,
-                    const Image<float>& out) {
-  if (convolve_narrow(input, s, weights, epilogue, out)) return;
-  if (suits_winograd(input, s, out.c) && convolve_winograd(input, s, weights, epilogue, out)) return;
+Algorithm convolve_dense(const Image<float>& input, const Stencil& s, const Right& weights, const Epilogue& epilogue,
+                         const Image<float>& out) {
+  if (convolve_narrow(input, s, weights, epilogue, out)) return kNarrow;
+  if (suits_winograd(input, s, out.c) && convolve_winograd(input, s, weights, epilogue, out)) return kWinograd;
   const Index rows = input.n * s.height, taps = Index(s.taps.size()), panels = ceil_div(out.c, weights.width);
   const Index threads = threads_for(rows * s.width * (taps * input.c + 8) * ceil_div(out.c, kLanes) / 2);
   // Every thread reads all of whichever it does not share out: the input, or the weights.
@@ -122,13 +122,14 @@ void convolve_dense(const Image<float>& input, const Stencil& s, const Right& we
                   {mine.begin * weights.width, std::min(out.c, mine.end * weights.width)}};
     taps == 0 || (taps > 1 && input.c >= 96) ? tap_by_tap(job) : all_taps_at_once(job);
   });
+  return kDirect;
 }
 
 // The product of the input's transpose and the gradient, summed band by band. Threads take runs of output rows where
 // the weights are small beside the maps, and runs of the weights' rows otherwise.
-void dense_weight_grad(const Image<float>& input, const Stencil& s, const Image<float>& grad, float* weight_grad) {
-  if (suits_winograd(input, s, grad.c) && winograd_weight_grad(input, s, grad, weight_grad)) return;
-  if (narrow_weight_grad(input, s, grad, weight_grad)) return;
+Algorithm dense_weight_grad(const Image<float>& input, const Stencil& s, const Image<float>& grad, float* weight_grad) {
+  if (suits_winograd(input, s, grad.c) && winograd_weight_grad(input, s, grad, weight_grad)) return kWinograd;
+  if (narrow_weight_grad(input, s, grad, weight_grad)) return kNarrow;
   const Index rows = grad.n * grad.h, depth = Index(s.taps.size()) * input.c, panel = panel_width(grad.c);
   const Index threads = threads_for(grad.pixels() * depth * ceil_div(grad.c, kLanes) / 2);
   const Index row_parts = std::clamp<Index>(grad.pixels() / (2 * grad.c), 1, std::min(rows, threads));
@@ -165,6 +166,7 @@ void dense_weight_grad(const Image<float>& input, const Stencil& s, const Image<
     });
   });
   sums.add_up();
+  return kDirect;
 }
 
 }  // namespace sb

@@ -52,8 +52,8 @@ void filter_row(const float* from, Index from_step, const Index* offsets, Index 
 
 }  // namespace
 
-void convolve_depthwise(const Image<float>& input, const Stencil& s, const Right& weights, const Epilogue& epilogue,
-                        const Image<float>& out) {
+Algorithm convolve_depthwise(const Image<float>& input, const Stencil& s, const Right& weights,
+                             const Epilogue& epilogue, const Image<float>& out) {
   const Index taps = Index(s.taps.size()), width = s.width, to_step = s.x_spacing * out.pitch;
   // For each vector of channels, its taps side by side.
   const Scratch<Vec> filters(taps * ceil_div(input.c, kLanes));
@@ -78,9 +78,11 @@ void convolve_depthwise(const Image<float>& input, const Stencil& s, const Right
       }
     });
   });
+  return kDepthwise;
 }
 
-void depthwise_weight_grad(const Image<float>& input, const Stencil& s, const Image<float>& grad, float* weight_grad) {
+Algorithm depthwise_weight_grad(const Image<float>& input, const Stencil& s, const Image<float>& grad,
+                                float* weight_grad) {
   constexpr int kTaps = 9;
   const Index taps = Index(s.taps.size()), rows = grad.n * grad.h,
               parts = std::min(rows, threads_for(work_of(input, s)));
@@ -113,6 +115,7 @@ void depthwise_weight_grad(const Image<float>& input, const Stencil& s, const Im
     });
   });
   totals.add_up();
+  return kDepthwise;
 }
 
 }  // namespace sb

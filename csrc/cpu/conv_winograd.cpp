@@ -3,8 +3,6 @@
 // matrix product. Threads take runs of patches, a cache-sized block at a time.
 //
 // The points are 0, ±5/8, ±3/2 and infinity, which keeps the rounding error to a few times a direct sum's.
-#include <atomic>
-
 #include "cpu/partial_sums.h"
 #include "cpu/pixel_blocks.h"
 #include "cpu/stencil.h"
@@ -112,23 +110,24 @@ void read_patches(const Image<float>& map, const Patches& patches, Range block, 
   }
 }
 
-// Returns false if a sum is not finite.
-bool write_patches(const Planes& planes, const Patches& patches, Range block, const Epilogue epilogue,
-                   const Image<float> out) {
+// Also gives each patch's magnitude, from its four corners, whose windows cover all that it reads.
+void write_patches(const Planes& planes, const Patches& patches, Range block, const Epilogue epilogue,
+                   const Image<float> out, float* magnitudes) {
   const Index step = planes.step;
-  Vec check{};
   for (Index patch = block.begin; patch < block.end; ++patch) {
     const auto [image, top, left] = patches.place(patch);
     const Index first = (image * out.h + top) * out.w + left, rows = std::min<Index>(4, out.h - top),
                 columns = std::min<Index>(4, out.w - left);
     const float* const from = planes.at(0, patch - block.begin);
+    Vec magnitude{};
     for (Index c = 0; c < out.c; c += kLanes) {
       const Index lanes = std::min(kLanes, out.c - c);
       const Vec bias = epilogue.bias ? load(epilogue.bias + c, lanes) : Vec{};
-      Vec sums[16], total{};
+      Vec sums[16];
       transform<6, 4, to_output>([&](int i) SB_LAMBDA { return load(from + i * step + c); },
-                                 [&](int i, Vec value) SB_LAMBDA { sums[i] = value + bias, total += value; });
-      check += lane_numbers() < int32_t(lanes) ? total * 0.0f : Vec{};
+                                 [&](int i, Vec value) SB_LAMBDA { sums[i] = value + bias; });
+      const Vec corners = abs(sums[0]) + abs(sums[3]) + abs(sums[12]) + abs(sums[15]);
+      magnitude += lane_numbers() < int32_t(lanes) ? corners : Vec{};
       with_activation(epilogue.activation, [&](auto activation) SB_LAMBDA {
 #pragma GCC unroll 4
         for (Vec& sum : sums) sum = activate<activation()>(sum);
@@ -138,8 +137,20 @@ bool write_patches(const Planes& planes, const Patches& patches, Range block, co
           store(out.pixel(pixel) + c,
                 epilogue.skip ? sums[4 * i + j] + load(epilogue.skip.pixel(pixel) + c, lanes) : sums[4 * i + j], lanes);
     }
+    magnitudes[patch] = sum_lanes(magnitude);
   }
-  return sum_lanes(check) == 0;
+}
+
+// False if a patch is not finite, or is over 2^octaves times the geometric mean of those that are not zero.
+bool is_even(const float* magnitudes, Index count, Index octaves) {
+  // A float's bits are its logarithm, to within 9%, in units of 2^-23; an infinity's and a NaN's are the highest.
+  Index sum = 0, nonzero = 0, highest = 0;
+  for (Index i = 0; i < count; ++i) {
+    uint32_t bits;
+    std::memcpy(&bits, magnitudes + i, sizeof bits);
+    sum += bits, nonzero += bits != 0, highest = std::max<Index>(highest, bits);
+  }
+  return highest < 0x7f800000 && (!nonzero || highest - sum / nonzero <= octaves << 23);
 }
 
 // The rows of a map that a block of patches reads or writes, and an earlier block did not.
@@ -183,7 +194,7 @@ bool convolve_winograd(const Image<float>& input, const Stencil& s, const Right&
   const Scratch<> shared_filters(shared ? kPlanes * filter_step : 0);
   if (shared)
     parallel_ranges(panels * input.c, 8 * plane_size, [&](Range rows) { transform_filters(rows, shared_filters); });
-  std::atomic<bool> finite{true};
+  const Scratch<> magnitudes(patches.count);
   const Index size = plane_size > 2048 && plane_size <= 4096 && weights.width == 4 * kLanes ? 12 : 24;
   parallel_ranges(patches.count, patches.count * (plane_size + 16 * (input.c + out.c)), [&](Range mine) {
     const Planes inputs(size, input.c), products(size, out.c);
@@ -199,10 +210,11 @@ bool convolve_winograd(const Image<float>& input, const Stencil& s, const Right&
         matmul(block.size(), padded(out.c), {inputs.at(plane), inputs.pitch, 1, input.c},
                Right::packed(filters + plane * filter_step, input.c, out.c), {products.at(plane), products.pitch},
                &upcoming);
-      if (!write_patches(products, patches, block, epilogue, out)) finite = false;
+      write_patches(products, patches, block, epilogue, out, magnitudes);
     });
   });
-  return finite;
+  // Gradients are uneven by nature, and end in sums that their largest values decide.
+  return is_even(magnitudes, patches.count, s.of_gradient ? 256 : 5);
 }
 
 bool winograd_weight_grad(const Image<float>& input, const Stencil& s, const Image<float>& grad, float* weight_grad) {

@@ -18,8 +18,9 @@ Stencil Stencil::forward(WindowAxis y, WindowAxis x, Shape output) {
 }
 
 Stencil Stencil::backward(WindowAxis y, WindowAxis x, Shape input, Index top, Index left) {
-  Stencil stencil{{},       1,   1,   ceil_div(input.h - top, y.stride), ceil_div(input.w - left, x.stride), y.stride,
-                  x.stride, top, left};
+  Stencil stencil{
+      {},  1,    1,   ceil_div(input.h - top, y.stride), ceil_div(input.w - left, x.stride), y.stride, x.stride,
+      top, left, true};
   for (Index i = 0; i < y.kernel; ++i)
     for (Index j = 0; j < x.kernel; ++j) {
       const Index dy = top - y.origin(0, y.kernel - 1 - i), dx = left - x.origin(0, x.kernel - 1 - j);

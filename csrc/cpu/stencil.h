@@ -20,6 +20,7 @@ struct Stencil {
   Index y_stride, x_stride, height, width;  // the size is the output's
   // Output (y, x) is stored at (y·y_spacing + top, x·x_spacing + left).
   Index y_spacing = 1, x_spacing = 1, top = 0, left = 0;
+  bool of_gradient = false;
 
   static Stencil forward(WindowAxis y, WindowAxis x, Shape output);
   // The pixels (top + i·stride, left + j·stride) of the input's gradient, for a kernel packed in reverse.
@@ -86,21 +87,25 @@ struct Epilogue {
   }
 };
 
+// The one whose result was kept. The entry points return it, or a test could not tell a faulty one from its redo.
+enum Algorithm : Index { kDirect, kNarrow, kWinograd, kDepthwise };
+
 // Each works on all the threads that it is worth. Weights' gradients are taps×C×O, or taps×C when depthwise.
-void convolve_dense(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&,
-                    const Image<float>& out);
-void convolve_depthwise(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&,
-                        const Image<float>& out);
-void dense_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
-void depthwise_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
+Algorithm convolve_dense(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&,
+                         const Image<float>& out);
+Algorithm convolve_depthwise(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&,
+                             const Image<float>& out);
+Algorithm dense_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
+Algorithm depthwise_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad,
+                                float* weight_grad);
 
 // The dense functions try the rest first. These return false unless the output is narrow enough, or if it holds a NaN.
 bool convolve_narrow(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&,
                      const Image<float>& out);
 bool narrow_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
 
-// These return false if a result is not finite: the transforms spread a NaN or an
-// infinity further than the convolution does, so the work must be done again directly.
+// The transforms spread a NaN, an infinity or an outlier's rounding error further than the convolution does. These
+// return false if they may have, and the work must then be done again directly.
 bool suits_winograd(const Image<float>& input, const Stencil&, Index out_channels);
 bool convolve_winograd(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&,
                        const Image<float>& out);

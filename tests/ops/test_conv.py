@@ -6,10 +6,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from steelblocks import cpu
 from steelblocks.ops import conv
 from steelblocks.ops.activation import ACTIVATIONS
 from steelblocks.ops.conv import conv2d
 from tests.maps import LAYOUTS, assert_all_close, feature_map, result_and_gradients, widened
+
+ALGORITHMS = ("direct", "narrow", "winograd", "depthwise")  # in the order of csrc/cpu/stencil.h
+
+
+@pytest.fixture
+def kept(instruction_set, monkeypatch):
+    """The algorithm whose result each pass kept. One that is redone gives the right values, however wrong it is."""
+    algorithms = []
+    for name in ("conv_forward", "conv_input_grad", "conv_weight_grad"):
+        kernel = getattr(cpu.native, name)
+        monkeypatch.setattr(cpu.native, name, lambda *args, run=kernel: algorithms.append(ALGORITHMS[run(*args)]))
+    return algorithms
 
 
 def equals_torch(input, weight, bias, **window):
@@ -34,22 +47,24 @@ def test_random_windows(instruction_set):
 
 
 @pytest.mark.parametrize(
-    ("shape", "outputs", "kernel", "padding", "dilation", "groups"),
+    ("algorithm", "shape", "outputs", "kernel", "padding", "dilation", "groups"),
     [
-        ((2, 24, 23, 30), 40, 3, 1, 1, 1),
-        ((9, 13, 7, 8), 8, 3, 2, 1, 1),
-        ((1, 80, 34, 33), 70, 3, 0, 1, 1),
-        ((1, 128, 2, 3), 192, 3, 1, 1, 1),
-        ((2, 16, 5, 4), 16, 3, 18, 18, 1),
-        ((4, 16, 40, 40), 32, 1, 0, 1, 1),
-        ((3, 40, 31, 29), 40, 3, 1, 1, 40),
-        ((2, 16, 1, 1), 16, 7, 9, 3, 16),
+        ("winograd", (2, 24, 23, 30), 40, 3, 1, 1, 1),
+        ("winograd", (9, 13, 7, 8), 12, 3, 2, 1, 1),
+        ("winograd", (1, 80, 34, 33), 70, 3, 0, 1, 1),
+        ("narrow", (2, 2, 24, 24), 2, 3, 1, 1, 1),
+        ("narrow", (2, 1, 24, 32), 2, 7, 3, 1, 1),
+        ("direct", (1, 128, 2, 3), 192, 3, 1, 1, 1),
+        ("direct", (2, 16, 5, 4), 16, 3, 18, 18, 1),
+        ("direct", (4, 16, 40, 40), 32, 1, 0, 1, 1),
+        ("depthwise", (3, 40, 31, 29), 40, 3, 1, 1, 40),
+        ("depthwise", (2, 16, 1, 1), 16, 7, 9, 3, 16),
     ],
-    ids=["winograd", "winograd-padded", "winograd-valid", "few-rows", "atrous", "pointwise", "depthwise", "one-pixel"],
 )
-def test_each_algorithm(instruction_set, shape, outputs, kernel, padding, dilation, groups):
+def test_each_algorithm(kept, algorithm, shape, outputs, kernel, padding, dilation, groups):
     input, weight = feature_map(*shape, layout="sliced"), feature_map(outputs, shape[1] // groups, kernel, kernel)
     equals_torch(input, weight, None, stride=(1, 1), padding=(padding,) * 2, dilation=(dilation,) * 2, groups=groups)
+    assert kept == [algorithm] * 3
 
 
 def test_random_narrow_outputs(instruction_set):
@@ -72,9 +87,16 @@ def test_random_narrow_outputs(instruction_set):
 @pytest.mark.parametrize("layout", ["sliced", "channels_last"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(
-    ("channels", "groups", "kernel"), [(20, 1, 1), (20, 1, 3), (100, 1, 5), (20, 20, 3), (2, 1, 5)]
+    ("algorithm", "channels", "groups", "kernel"),
+    [
+        ("direct", 20, 1, 1),
+        ("winograd", 20, 1, 3),
+        ("direct", 100, 1, 5),
+        ("depthwise", 20, 20, 3),
+        ("narrow", 2, 1, 5),
+    ],
 )
-def test_epilogue(instruction_set, activation, channels, groups, kernel, layout):
+def test_epilogue(kept, activation, algorithm, channels, groups, kernel, layout):
     input, skip = (
         feature_map(3 if channels == 2 else 1, channels, 21, 22, layout=layout, grad=False) for _ in range(2)
     )
@@ -82,6 +104,7 @@ def test_epilogue(instruction_set, activation, channels, groups, kernel, layout)
     expected = ACTIVATIONS[activation](F.conv2d(*widened(input, weight, bias), 1, kernel // 2, 1, groups)) + skip
     actual = conv2d(input, weight, bias, padding=(kernel // 2,) * 2, groups=groups, activation=activation, skip=skip)
     assert_all_close([actual], [expected])
+    assert kept == [algorithm]
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -103,3 +126,14 @@ def test_a_bad_value_spreads_no_further_than_the_window(bad, channels):
     actual = result_and_gradients(partial(conv2d, padding=(1, 1)), input, weight)
     expected = result_and_gradients(partial(F.conv2d, padding=1), *widened(input, weight))
     assert all(torch.equal(a.isfinite(), e.isfinite()) for a, e in zip(actual, expected, strict=True))
+
+
+@pytest.mark.parametrize(("outlier", "algorithm"), [(30, "winograd"), (65535, "direct"), (1e12, "direct")])
+def test_an_outlier_does_not_blur_its_neighbours(kept, outlier, algorithm):
+    input, weight = feature_map(2, 16, 24, 24, grad=False), torch.randn(16, 16, 3, 3) / 12
+    input[1] = 0  # a blank image makes no outlier of the other
+    input[0, 1, 9, 10] = outlier
+    error = conv2d(input, weight, padding=(1, 1)) - F.conv2d(*widened(input, weight), padding=1)
+    error[0, :, 8:11, 9:12] = 0
+    assert error.abs().max() < 5e-5
+    assert kept == [algorithm]

@@ -5,16 +5,20 @@ import math
 import pytest
 import torch
 
-from steelblocks import use_backend
-from steelblocks.ops import decode, head_attention, joined_conv
-from steelblocks.ops.pool_pyramid import pool_pyramid
+from steelblocks.ops import decode, head_attention, joined_conv, pool_pyramid
+from tests.calls import Calls
 from tests.maps import LAYOUTS, assert_all_close, feature_map, widened
 
 
-def equals_reference(function, *args, **options):
-    with use_backend("reference"):
-        expected = function(*widened(*args), **options)
-    assert_all_close(function(*args, **options), expected)
+def kernel_and_reference(operation, *tensors, **options):
+    with Calls() as calls:
+        actual = operation(*tensors, **options)
+    assert [(operator, args[1]) for operator, args, _ in calls.ours] == [(operation.forward_op, "cpu")]
+    return actual, operation.reference(*widened(*tensors), **options)
+
+
+def equals_reference(operation, *tensors, **options):
+    assert_all_close(*kernel_and_reference(operation, *tensors, **options))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -30,9 +34,8 @@ def test_joined_conv(instruction_set, layout):
 def test_pool_pyramid(instruction_set, size):
     x = feature_map(2, 21, *size, layout="sliced", grad=False)
     x[1, 3, 0, 0], x[0, 2] = math.nan, -math.inf
-    with use_backend("reference"):
-        expected = pool_pyramid(x)
-    torch.testing.assert_close(pool_pyramid(x), expected, rtol=0, atol=0, equal_nan=True)
+    actual, expected = kernel_and_reference(pool_pyramid.operation, x)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_dtype=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
