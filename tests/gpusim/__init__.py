@@ -1,6 +1,6 @@
 """An emulated NVIDIA GPU, which runs Triton's compiled kernels on CPU tensors. See docs/triton.md."""
 
-from tests.gpusim.device import DEFAULT_TARGET, H100_PROCESSORS, emulate
+from tests.gpusim.device import DEFAULT_TARGET, H100_PROCESSORS, dry_run, emulate
 from tests.gpusim.faults import Fault, UnknownInstruction
 
-__all__ = ["DEFAULT_TARGET", "H100_PROCESSORS", "Fault", "UnknownInstruction", "emulate"]
+__all__ = ["DEFAULT_TARGET", "H100_PROCESSORS", "Fault", "UnknownInstruction", "dry_run", "emulate"]

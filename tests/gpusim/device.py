@@ -5,9 +5,11 @@ import functools
 import importlib
 import os
 import pkgutil
+from typing import NamedTuple
 from unittest import mock
 
 import triton
+from triton import JITFunction
 
 from steelblocks import backends, kernels
 from steelblocks.kernels import launch
@@ -66,3 +68,23 @@ def emulate(target=None, processors=1, sample=None):
         ):
             stack.enter_context(context)
         yield driver.launches
+
+
+class Specialisation(NamedTuple):
+    """What Triton compiles once."""
+
+    kernel: JITFunction
+    key: str
+
+
+@contextlib.contextmanager
+def dry_run(processors=H100_PROCESSORS):
+    """As `emulate`, but nothing is compiled. The list gets the `Specialisation` that each launch would need."""
+    with (
+        emulate(processors=processors) as launches,
+        mock.patch.object(Driver, "get_current_device", return_value="a device with no kernels"),
+        mock.patch.object(
+            JITFunction, "_do_compile", lambda kernel, key, *_: launches.append(Specialisation(kernel, key))
+        ),
+    ):
+        yield launches
