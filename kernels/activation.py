@@ -1,4 +1,4 @@
-"""The activations and their slopes, on fp32 values. `KIND` is a value of `ops.activation.ACTIVATION_CODES`."""
+"""The activations and their derivatives, on fp32 values. `KIND` is a value of `ops.activation.ACTIVATION_CODES`."""
 
 import triton
 import triton.language as tl
@@ -15,8 +15,13 @@ def sigmoid(x):
 
 
 @triton.jit
-def _normal_cdf(x):
-    return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+def _normal_tail(x):
+    """Φ(−|x|), in a quarter of the instructions of `erf`. It, and its product with x, are within 7e-7.
+
+    The polynomial is a weighted minimax fit of its base-2 logarithm, and falls for ever.
+    """
+    a = tl.abs(x)
+    return tl.exp2(((((-0.00050287083 * a + 0.0073006798) * a - 0.052388065) * a - 0.45936818) * a - 1.1510702) * a - 1)
 
 
 @triton.jit
@@ -24,23 +29,24 @@ def activate(x, KIND: tl.constexpr):
     if KIND == SILU:
         x = x * sigmoid(x)
     elif KIND == GELU:
-        x = x * _normal_cdf(x)
+        x = tl.fma(-tl.abs(x), _normal_tail(x), tl.maximum(x, 0.0))
     elif KIND == SIGMOID:
         x = sigmoid(x)
     return x
 
 
 @triton.jit
-def slope(x, KIND: tl.constexpr):
-    """The derivative of `activate` at `x`."""
+def derivative(x, KIND: tl.constexpr):
+    """Of `activate`, at `x`."""
     if KIND == SILU:
         gate = sigmoid(x)
         result = gate * (1.0 + x * (1.0 - gate))
     elif KIND == GELU:
-        result = _normal_cdf(x) + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+        tail, density = _normal_tail(x), tl.exp2(x * x * -0.7213475204444817 - 1.3257480647361592)
+        result = tl.where(x < 0, tail, 1.0 - tail) + x * density
     elif KIND == SIGMOID:
-        gate = sigmoid(x)
-        result = gate * (1.0 - gate)
+        small = tl.exp2(tl.abs(x) * -1.4426950408889634)  # σ · (1 − σ) would cancel near 1
+        result = small / ((1.0 + small) * (1.0 + small))
     else:
         result = tl.full(x.shape, 1.0, tl.float32)
     return result

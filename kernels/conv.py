@@ -6,7 +6,6 @@ What the dense and depthwise kernels do not take is torch's convolution, and the
 import math
 from collections.abc import Sequence
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -17,17 +16,17 @@ from steelblocks.ops.window import output_shape
 
 from . import conv_dense, conv_depthwise
 from .activation import activate
-from .launch import needs_int64
+from .launch import kernel, needs_int64
 from .tiles import WARPS, load, locate, program_share, store, tile_maps
 
 
-@triton.jit
-def _epilogue(sums, skip, bias, extent, TILE: tl.constexpr, ACTIVATION: tl.constexpr):
+@kernel
+def _epilogue(sums, skip, bias, pixels: tl.int64, TILE: tl.constexpr, ACTIVATION: tl.constexpr):
     tile, _, channel = program_share(TILE)
-    place = locate(tile, channel, extent, TILE)
+    place = locate(tile, channel, pixels, TILE)
     values = load(sums, place)
     if bias is not None:
-        values += tl.load(bias + channel, channel < TILE[0], 0.0).to(tl.float32)[None, :]
+        values += tl.load(bias + channel, channel < TILE.map_channels, 0.0).to(tl.float32)[None, :]
     values = activate(values, ACTIVATION)
     if skip is not None:
         values += load(skip, place)
@@ -54,5 +53,5 @@ def forward(
             return [conv_depthwise.convolve(empty_pixels(input, *shape), input, weight, bias, skip, window, activation)]
     sums = convolve_by_torch(input, weight, None, window, groups)
     tiling, views = tile_maps((sums, skip))
-    _epilogue[tiling.grid](*views, bias, tiling.extent, tiling.tile, ACTIVATION_CODES[activation], num_warps=WARPS)
+    _epilogue[tiling.grid](*views, bias, tiling.pixels, tiling.tile, ACTIVATION_CODES[activation], num_warps=WARPS)
     return [sums]

@@ -19,7 +19,7 @@ from steelblocks.ops.activation import ACTIVATION_CODES
 from .activation import activate
 from .division import quotient, reciprocal, whole
 from .dot import dot
-from .launch import block_size, cdiv, processors, uses_tensor_cores
+from .launch import block_size, cdiv, processors
 
 POINTWISE = (1, 1, 0, 0, 1, 1)
 _SIZES = ["skip_pitch", "pixels", "height", "width", "out_height", "out_width", "stride_y", "stride_x", "filters"]
@@ -157,7 +157,7 @@ def is_faster(shape: Sequence[int], weight: Tensor) -> bool:
     """
     depth = weight.numel() // shape[1]
     is_light = depth <= 512 or math.prod(shape) * depth <= 1 << 30
-    return is_light and weight.element_size() == 2 and uses_tensor_cores(weight.device)
+    return is_light and weight.element_size() == 2
 
 
 def convolve(

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from .launch import INTERPRETING
 
-_UPCAST = tl.constexpr(INTERPRETING)  # the interpreter multiplies bf16 as if it were integers
+_INTERPRETING = tl.constexpr(INTERPRETING)
 
 
 def conv_precision() -> str:
@@ -20,11 +20,20 @@ def matmul_precision() -> str:
 
 
 @triton.jit
+def rounded(x, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
+    """An operand of a product. Left to themselves the tensor cores truncate to TF32, where torch's libraries round."""
+    x = x.to(DTYPE)
+    if _INTERPRETING:  # which multiplies bf16 as if it were integers, and has no TF32
+        x = x.to(tl.float32)
+    elif tl.float32 == DTYPE and PRECISION == "tf32":
+        x = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+    return x
+
+
+@triton.jit
 def dot(a, b, total, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
     """total + a @ b in fp32, with both operands rounded to `DTYPE`. `total` may be None; sides are 16 or more."""
-    a, b = a.to(DTYPE), b.to(DTYPE)
-    if _UPCAST:
-        a, b = a.to(tl.float32), b.to(tl.float32)
+    a, b = rounded(a, DTYPE, PRECISION), rounded(b, DTYPE, PRECISION)
     if tl.float32 == DTYPE:
         total = tl.dot(a, b, total, input_precision=PRECISION)
     else:

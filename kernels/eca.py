@@ -15,23 +15,23 @@ from steelblocks.ops.eca import through_gates
 
 from .activation import sigmoid
 from .launch import block_size, cdiv, processors
-from .tiles import WARPS, Tiling, load, locate, program_share, store, tile_maps, view_of
+from .tiles import WARPS, Tiling, load, locate, program_share, store, tile_maps, tiles_in, view_of
 
 
 @triton.jit
-def _channel_sums(first, second, partials, bands, extent, TILE: tl.constexpr):
+def _channel_sums(first, second, partials, bands, pixels: tl.int64, TILE: tl.constexpr):
     """Σ first, or Σ first·second. A part is every `bands`-th tile of one image."""
     part, _, channel = program_share(TILE)
-    total = tl.zeros(locate(part, channel, extent, TILE)[3].shape, tl.float32)
+    total = tl.zeros(locate(part, channel, pixels, TILE).mask.shape, tl.float32)
     tile = part % bands
-    while tile < extent[1]:
-        place = locate(part // bands * extent[1] + tile, channel, extent, TILE)
+    while tile < tiles_in(pixels, TILE):
+        place = locate(part // bands * tiles_in(pixels, TILE) + tile, channel, pixels, TILE)
         values = load(first, place)
         if second is not None:
             values *= load(second, place)
         total += values
         tile += bands
-    tl.store(partials + part.to(tl.int64) * TILE[0] + channel, tl.sum(total, 0), channel < TILE[0])
+    tl.store(partials + part.to(tl.int64) * TILE.map_channels + channel, tl.sum(total, 0), channel < TILE.map_channels)
 
 
 @triton.jit
@@ -62,13 +62,13 @@ def _channel_gates(
 
 
 @triton.jit
-def _scale_channels(result, source, gates, offsets, extent, TILE: tl.constexpr):
+def _scale_channels(result, source, gates, offsets, pixels: tl.int64, TILE: tl.constexpr):
     tile, _, channel = program_share(TILE)
-    place = locate(tile, channel, extent, TILE)
-    at = place[0] * TILE[0] + channel
-    values = load(source, place) * tl.load(gates + at, channel < TILE[0], 0.0)[None, :]
+    place = locate(tile, channel, pixels, TILE)
+    at = place.image * TILE.map_channels + channel
+    values = load(source, place) * tl.load(gates + at, channel < TILE.map_channels, 0.0)[None, :]
     if offsets is not None:
-        values += tl.load(offsets + at, channel < TILE[0], 0.0)[None, :]
+        values += tl.load(offsets + at, channel < TILE.map_channels, 0.0)[None, :]
     store(result, place, values)
 
 
@@ -85,23 +85,23 @@ def pool(partials: Tensor, weight: Tensor | None, area: int) -> Tensor:
 
 def _tiling(like: Tensor) -> Tiling:
     """One image's, so that no tile spans two. `locate` still takes the tiles of the images after it."""
-    return tile_maps([like[:1]], 4096)[0]
+    return tile_maps([like[:1]], 4096, by_image=True)[0]
 
 
 def _partial_sums(first: Tensor, second: Tensor | None) -> Tensor:
     tiling, views = _tiling(first), [None if x is None else view_of(x) for x in (first, second)]
     images, channels = first.shape[:2]
-    bands = min(cdiv(4 * processors(first.device), images * tiling.channel_blocks), tiling.extent[1])
+    bands = min(cdiv(4 * processors(first.device), images * tiling.tile.channel_blocks), tiling.tiles)
     partials = first.new_empty((images, bands, channels), dtype=torch.float32)
-    grid = (images * bands * tiling.channel_blocks,)
-    _channel_sums[grid](*views, partials, bands, tiling.extent, tiling.tile, num_warps=WARPS)
+    grid = (images * bands * tiling.tile.channel_blocks,)
+    _channel_sums[grid](*views, partials, bands, tiling.pixels, tiling.tile, num_warps=WARPS)
     return partials
 
 
 def _scaled(source: Tensor, gates: Tensor, offsets: Tensor | None, like: Tensor) -> Tensor:
     result = empty_map(like, *like.shape)
     tiling, views = _tiling(result), (view_of(result), view_of(source))
-    _scale_channels[(len(like) * tiling.grid[0],)](*views, gates, offsets, tiling.extent, tiling.tile, num_warps=WARPS)
+    _scale_channels[(len(like) * tiling.grid[0],)](*views, gates, offsets, tiling.pixels, tiling.tile, num_warps=WARPS)
     return result
 
 

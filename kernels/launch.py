@@ -1,14 +1,106 @@
-"""Host arithmetic for launches. Triton's own `cdiv` and `next_power_of_2` take microseconds a call from Python."""
+"""How kernels are declared and launched, and the host's arithmetic for that."""
 
 import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
 
 import torch
 import triton
+import triton.language as tl
+from torch import Tensor
+
+from steelblocks.backends import KernelError
+
+from .assembler import soundly_assembled
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
+MAX_PLANS = 4096
+
+Plan = TypeVar("Plan")
+
+
+def _kernel_error(error: BaseException) -> KernelError:
+    """Triton wraps the cause in an error for each calling function, each with a listing of the source."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = str(error).strip().splitlines()
+    return KernelError(f"{type(error).__name__}: {lines[-1] if lines else ''}")
+
+
+class _Kernel(triton.JITFunction):
+    """Compiles through `soundly_assembled`, and raises KernelError if it cannot be compiled or loaded."""
+
+    def create_binder(self) -> Any:
+        binder = super().create_binder()
+        self.compile = self._compile
+        return binder
+
+    @staticmethod
+    def _compile(*args: Any, **kwargs: Any) -> Any:
+        try:
+            compiled = soundly_assembled(triton.compile(*args, **kwargs))
+        except Exception as error:
+            raise _kernel_error(error) from error
+        load = compiled._init_handles
+
+        def load_or_raise() -> None:
+            try:
+                load()  # builds the launcher, and holds the shared memory and registers to the device's
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                raise _kernel_error(error) from error
+            del compiled._init_handles
+
+        compiled._init_handles = load_or_raise
+        return compiled
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit` for a function that is launched. It is never specialised on a `tl.int32` or `tl.int64` parameter."""
+    if INTERPRETING:
+        return triton.jit(function)
+    parameters = inspect.signature(function).parameters
+    sizes = [name for name, parameter in parameters.items() if parameter.annotation in (tl.int32, tl.int64)]
+    return _Kernel(function, do_not_specialize=sizes)
+
+
+class Launch:
+    """A kernel with its grid and its last arguments, to be called with the first ones.
+
+    Triton works out afresh at each launch which binary serves the arguments, which takes longer than a small kernel
+    runs. This remembers the binary. So every call must be on one device, with arguments that Triton would specialise
+    alike: keep it in a `planned` plan.
+    """
+
+    def __init__(self, kernel: Any, grid: tuple[int, ...], *last: Any, **options: int) -> None:
+        self.kernel, self.grid, self.last, self.options = kernel, (*grid, 1, 1)[:3], last, options
+        self.run: Callable[..., None] | None = None
+
+    def __call__(self, *first: Any) -> None:
+        if self.run is not None:
+            return self.run(*first, *self.last)
+        compiled = self.kernel[self.grid](*first, *self.last, **self.options)
+        if compiled is not None and compiled.function is not None:  # it is loaded on a device
+            self.run = compiled[self.grid]
+
+
+_plans: dict[Hashable, Any] = {}
+
+
+def planned(make: Callable[..., Plan], tensors: Iterable[Tensor | None], settings: Hashable, *args: Any) -> Plan:
+    """`make(*args)`, kept for the next call with these settings and tensors of these kinds. It must hold no tensor."""
+    key = make, settings, *[t if t is None else (t.dtype, t.stride(), t.data_ptr() % 16) for t in tensors]
+    if (plan := _plans.get(key)) is None:
+        if len(_plans) >= MAX_PLANS:
+            _plans.clear()
+        plan = _plans[key] = make(*args)
+    return plan
 
 
 def cdiv(count: int, step: int) -> int:
+    """Triton's own `cdiv` and `next_power_of_2` take microseconds a call from Python."""
     return -(-count // step)
 
 
@@ -25,13 +117,7 @@ def processors(device: torch.device) -> int:
     return 1 if INTERPRETING else 132  # compiling ahead of time, for an H100
 
 
-@functools.cache
-def uses_tensor_cores(device: torch.device) -> bool:
-    """False before Ampere, where Triton's matrix products run on plain arithmetic and spill."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-def needs_int64(*tensors: torch.Tensor | None) -> bool:
+def needs_int64(*tensors: Tensor | None) -> bool:
     """True if an offset into one of the tensors, or into a dense copy of it, may come near 2³¹."""
     return any(
         t is not None and max(t.numel(), t.untyped_storage().nbytes() // t.element_size()) >= 1 << 30 for t in tensors

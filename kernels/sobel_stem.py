@@ -10,12 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from steelblocks.layout import empty_map, is_channels_last
+from steelblocks.ops.sobel_stem import operation
 from steelblocks.ops.stem_passes import Stem
+from steelblocks.ops.track import Running, update
 
 from .dot import conv_precision
 from .eca import pool
 from .launch import block_size, cdiv, processors
-from .statistics import empty_moments, merge_moments, sum_parts
+from .statistics import empty_moments, finish_moments, sum_parts
 from .stem_backward import stem_branch_gradient, stem_reduction_sums
 from .stem_forward import stem_features, stem_moments, stem_result
 from .stem_tiles import Arguments, Sizes
@@ -66,7 +68,7 @@ class _Passes(Stem):
         sizes, warps, bands = self._plan(backward=False)
         moments = empty_moments(self.image, self.images * bands, self.channels if of_fusion else self.hidden)
         stem_moments[(len(moments),)](self.arguments, moments, bands, of_fusion, _constant(sizes), num_warps=warps)
-        return merge_moments(moments)
+        return finish_moments(moments)
 
     def result(self) -> tuple[Tensor, Tensor]:
         sizes, warps, bands = self._plan(backward=False)
@@ -120,4 +122,12 @@ class _Passes(Stem):
         return F.conv_transpose2d(hidden_grad.permute(0, 3, 1, 2), filters.to(self.image.dtype), padding=1)
 
 
-forward, backward = _Passes.forward, _Passes.backward
+def forward(*tensors: Any, eps: Sequence[float], running: Sequence[Running | None] = ()) -> list[Tensor]:
+    outputs = _Passes.forward(*tensors, eps=eps)
+    for statistics, buffers in zip(operation.by_norm(outputs[1], *tensors), running, strict=False):
+        if buffers is not None:
+            update(statistics, buffers, "reference")
+    return outputs
+
+
+backward = _Passes.backward

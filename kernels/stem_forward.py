@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .statistics import store_moments
+from .statistics import add_distances, start_distances, store_moments
 from .stem_tiles import (
     folded,
     load_filters,
@@ -42,23 +42,12 @@ def stem_moments(stem, moments, bands, OF_FUSION: tl.constexpr, S: tl.constexpr)
         affine: tl.constexpr = None  # type: ignore[no-redef]
         mix: tl.constexpr = None  # type: ignore[no-redef]
 
-    values, valid = _tile_values(stem, image, start, filters, affine, mix, S)
-    count = tl.minimum(area - start, S.pixels)
-    origin = tl.sum(tl.where(valid, values, 0.0), 0) / count.to(tl.float32)
-    first = tl.where(valid, values - origin[None, :], 0.0)
-    second = first * first
-    start += bands * S.pixels
-    while start < area:
-        values, valid = _tile_values(stem, image, start, filters, affine, mix, S)
-        distance = tl.where(valid, values - origin[None, :], 0.0)
-        first += distance
-        second += distance * distance
-        count += tl.minimum(area - start, S.pixels)
-        start += bands * S.pixels
-    total = count.to(tl.float32)
-    drift = tl.sum(first, 0) / total
-    squares = tl.sum(second, 0) - drift * drift * total
-    store_moments(moments, part, channel, S.channels if OF_FUSION else S.hidden, total, origin + drift, squares)
+    values = _tile_values(stem, image, start, filters, affine, mix, S)[0]
+    sums = start_distances(values, start + tl.arange(0, S.pixels) < area)
+    for first in range(start, area, bands * S.pixels):
+        values = _tile_values(stem, image, first, filters, affine, mix, S)[0]
+        sums = add_distances(sums, values, first + tl.arange(0, S.pixels) < area)
+    store_moments(moments, part, channel, S.channels if OF_FUSION else S.hidden, sums)
 
 
 @triton.jit

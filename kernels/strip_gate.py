@@ -236,13 +236,13 @@ def _filtered(source: Tensor, strips: Tensor, direction: int) -> Tensor:
     return target
 
 
-def forward(x: Tensor, strips: Tensor, *norm: Any, eps: float) -> list[Tensor]:
+def forward(x: Tensor, strips: Tensor, *norm: Any, eps: float, running: Any = (None,)) -> list[Tensor]:
     pixels, size = pitched(x), x.shape[2:]
     blurred, result = empty_coarse(x), empty_pixels(x, *x.shape)
     grid, tile = _tiles(blurred, 512)
     _pool_and_blur[grid](*pixels, blurred, *size, tile)
     filtered = _filtered(blurred, strips, 1)
-    gate, statistics = norm_act.forward(filtered, *norm, None, eps=[eps], activation="sigmoid")
+    gate, statistics = norm_act.forward(filtered, *norm, None, eps=[eps], activation="sigmoid", running=running)
     grid, tile = _tiles(x, 1024)
     _apply_gate[grid](*pixels, gate, result, *size, tile)
     return [result, statistics, blurred, filtered, gate]

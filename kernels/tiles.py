@@ -1,106 +1,204 @@
-"""Tiles of pixels × channels over maps of one shape, for kernels that treat every pixel alike.
+"""Tiles of pixels × channels, which is how every kernel but the matrix products' goes over a map.
 
-The maps are read where they lie: contiguous, channels-last, sliced or expanded, each in its own way. A kernel takes
-each as a `view`, and the tiling as `extent` and `TILE`. Axis 0 of the grid counts channel blocks fastest, then parts;
-a part is one tile, or for a reduction every `parts`-th tile. Offsets are 64-bit.
+A kernel takes each map as a `View`, so it is read where it lies: contiguous, channels-last, sliced or expanded. It
+finds a `Place` and hands that to `load` and `store`. One that treats every pixel alike gets its places from `locate`;
+one that reads a pixel's neighbours gets a `Site` from `site_of`, and the places around it from `place_at`.
+
+Axis 0 of the grid counts channel blocks fastest, then parts. A part is one tile, or in a kernel that loops every
+`parts`-th tile. Nothing that is compiled in depends on the number of images. Offsets are 64-bit.
 """
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from steelblocks.layout import empty_map
+from steelblocks.layout import empty_map, pitched
 
-from .launch import block_size, cdiv, processors
+from .division import whole
+from .launch import block_size, cdiv
 
-# The tensor and its strides between images, pixels and channels. The pixel stride is a compile-time constant, because
-# Triton notices only multiples of 16 by itself and would read 8 or 24 channels one by one.
-View = tuple[Tensor, int, tl.constexpr, int]
 WARPS = 8
 
 _constant = functools.cache(tl.constexpr)
 
 
-class Tiling(NamedTuple):
-    extent: tuple[int, int, int]  # pixels in an image, tiles in an image, tiles in all
-    tile: tuple[int, int, int]  # channels in all, pixels in a tile, channels in a tile
+class View(NamedTuple):
+    pointer: Tensor
+    image_stride: int
+    pixel_stride: tl.constexpr  # Triton notices only multiples of 16 by itself, and would read 8 or 24 channels singly
+    channel_stride: int
+
+
+class Tile(NamedTuple):
+    """A kernel's `TILE`, which is compiled in."""
+
+    pixels: int
+    channels: int
+    map_channels: int
     channel_blocks: int
-    parts: int  # for a reduction: as many as the device holds at once
+    flat: bool = True  # each view's images follow each other as its pixels do, and pixels count through the batch
+    vector: int = 1  # an image's pixels are a multiple of this
+
+
+class Share(NamedTuple):
+    part: Any
+    parts: Any
+    channel: Any
+
+
+class Site(NamedTuple):
+    image: Any
+    y: Any
+    x: Any
+    channel: Any
+
+
+class Place(NamedTuple):
+    image: Any
+    pixel: Any
+    channel: Any
+    valid: Any  # which of the pixels exist
+    mask: Any  # which of the pixels × channels exist
+
+
+class Tiling(NamedTuple):
+    tile: Tile
+    images: int
+    pixels: int  # in each of them
+
+    @property
+    def tiles(self) -> int:
+        return self.images * cdiv(self.pixels, self.tile.pixels)
 
     @property
     def grid(self) -> tuple[int]:
-        return (self.extent[2] * self.channel_blocks,)
+        """A program for each tile."""
+        return (self.tiles * self.tile.channel_blocks,)
 
     @property
-    def reduction_grid(self) -> tuple[int]:
-        return (self.parts * self.channel_blocks,)
+    def sizes(self) -> tuple[int, int, Tile]:
+        """A kernel's `images`, `pixels` and `TILE`."""
+        return self.images, self.pixels, self.tile
+
+    def parts(self, programs: int) -> int:
+        """Into how many parts of about equal length to cut the tiles, for at most `programs` programs."""
+        return cdiv(self.tiles, cdiv(self.tiles, max(programs // self.tile.channel_blocks, 1)))
 
 
-@functools.lru_cache(1024)
-def _tiling(images: int, pixels: int, channels: int, planar: bool, elements: int, programs: int) -> Tiling:
-    if planar:
-        block_pixels = block_size(pixels, 1, 256)
-        block_channels = block_size(channels, 1, elements // block_pixels)
-    else:
-        block_channels = block_size(channels, 1, 64)
-    block_pixels = elements // block_channels
-    per_image, channel_blocks = cdiv(pixels, block_pixels), cdiv(channels, block_channels)
-    tiles = images * per_image
-    parts = cdiv(tiles, cdiv(tiles, max(programs // channel_blocks, 1)))
-    return Tiling((pixels, per_image, tiles), (channels, block_pixels, block_channels), channel_blocks, parts)
+def has_even_rows(x: Tensor) -> bool:
+    """True if a `View` can describe `x`: its pixels are one stride apart."""
+    _, _, height, width = x.shape
+    return height == 1 or width == 1 or x.stride(2) == width * x.stride(3)
 
 
 def view_of(x: Tensor) -> View:
-    """A map whose rows do not follow each other evenly is copied, so an output must be dense."""
+    """A map without even rows is copied, so an output must be dense."""
+    if not has_even_rows(x):
+        x = empty_map(x, *x.shape).copy_(x)
     _, _, height, width = x.shape
     image, channel, row, column = x.stride()
-    if height > 1 and width > 1 and row != width * column:
-        return view_of(empty_map(x, *x.shape).copy_(x))
-    return x, image, _constant(column if width > 1 else row if height > 1 else image), channel
+    return View(x, image, _constant(column if width > 1 else row if height > 1 else image), channel)
 
 
-def tile_maps(maps: Sequence[Tensor | None], elements: int = 2048) -> tuple[Tiling, list[View | None]]:
-    """Tiles of `elements` values that suit the first map, and a view of each map."""
+def flat_view(x: Tensor) -> View:
+    """For a flat tile. The map is copied unless it is channels-last, or a slice of such a map's channels."""
+    x, pitch = pitched(x)
+    return View(x, 0, _constant(pitch), 1)
+
+
+def tiling_over(images: int, channels: int, pixels: int, elements: int = 1024, widest: int = 64) -> Tiling:
+    """Tiles of `elements` values over flat views, none of which spans two images."""
+    block = block_size(channels, 1, widest)
+    return Tiling(Tile(max(1, elements // block), block, channels, cdiv(channels, block)), images, pixels)
+
+
+def tile_maps(
+    maps: Sequence[Tensor | None], elements: int = 2048, widest: int = 64, by_image: bool = False
+) -> tuple[Tiling, list[View | None]]:
+    """Tiles of `elements` values that suit the first map, and a view of each map, all of one shape.
+
+    Args:
+        widest: The most channels in a tile of a channels-last map.
+        by_image: No tile spans two images, and a place's `image` is true.
+    """
     first = maps[0]
     assert first is not None
     images, channels, height, width = first.shape
-    pixels = height * width
-    views = [None if x is None else view_of(x) for x in maps]
-    if images == 1 or all(v is None or v[1] == pixels * v[2].value for v in views):  # as good as one tall image
-        images, pixels = 1, images * pixels
-        views = [v and (v[0], 0, v[2], v[3]) for v in views]
-    return _tiling(images, pixels, channels, first.stride(1) != 1, elements, 3 * processors(first.device)), views
+    pixels, views = height * width, [None if x is None else view_of(x) for x in maps]
+    if first.stride(1) != 1:
+        widest = elements // block_size(pixels, 1, 256)
+    tile = tiling_over(images, channels, pixels, elements, widest).tile
+    if not by_image and all(
+        v is None or v.image_stride == pixels * v.pixel_stride.value or images == v.channel_stride == 1 for v in views
+    ):
+        return Tiling(tile, 1, images * pixels), [v and v._replace(image_stride=0) for v in views]
+    return Tiling(tile._replace(flat=False, vector=math.gcd(pixels, 8)), images, pixels), views
 
 
 @triton.jit
 def program_share(TILE: tl.constexpr):
-    """This program's part, the number of parts, and its channels."""
-    blocks: tl.constexpr = (TILE[0] + TILE[2] - 1) // TILE[2]
-    channel = tl.program_id(0) % blocks * TILE[2] + tl.arange(0, TILE[2])
-    return tl.program_id(0) // blocks, tl.num_programs(0) // blocks, channel
+    channel = tl.program_id(0) % TILE.channel_blocks * TILE.channels + tl.arange(0, TILE.channels)
+    return Share(tl.program_id(0) // TILE.channel_blocks, tl.num_programs(0) // TILE.channel_blocks, channel)
 
 
 @triton.jit
-def locate(tile, channel, extent, TILE: tl.constexpr):
-    """A tile's place, for `load` and `store`: its image, pixels and channels, and which of its values exist."""
-    pixel = (tile % extent[1]).to(tl.int64) * TILE[1] + tl.arange(0, TILE[1])
-    inside = (pixel < extent[0])[:, None] & (channel < TILE[0])[None, :]
-    return (tile // extent[1]).to(tl.int64), pixel, channel.to(tl.int64), inside
+def tiles_in(pixels, TILE: tl.constexpr):
+    return tl.cast((pixels + TILE.pixels - 1) // TILE.pixels, tl.int32)
 
 
 @triton.jit
-def _pointers(view, place):
-    return view[0] + place[0] * view[1] + place[1][:, None] * view[2] + place[2][None, :] * view[3]
+def _place(image, pixel, channel, valid, TILE: tl.constexpr):
+    mask = valid[:, None] & (channel < TILE.map_channels)[None, :]
+    return Place(tl.cast(image, tl.int64), pixel, channel.to(tl.int64), valid, mask)
 
 
 @triton.jit
-def load(view, place):
-    """A tile in fp32, with zeros past the map's end."""
-    return tl.load(_pointers(view, place), place[3], 0.0).to(tl.float32)
+def locate(tile, channel, pixels, TILE: tl.constexpr):
+    """The place of a tile of `tile_maps`. There are `images * tiles_in(pixels, TILE)` of them."""
+    image = 0
+    if not TILE.flat:
+        image, tile = tile // tiles_in(pixels, TILE), tile % tiles_in(pixels, TILE)
+    first, within = tile.to(tl.int64) * TILE.pixels, tl.arange(0, TILE.pixels)
+    left = whole(tl.minimum(pixels - first, TILE.pixels).to(tl.int32), TILE.vector)
+    return _place(image, first + within, channel, within < left, TILE)
+
+
+@triton.jit
+def site_of(program, height, width, TILE: tl.constexpr):
+    """The site of a program of `tiling_over`'s grid. Past the image's end, its rows reach `height`."""
+    tile, tiles = program // TILE.channel_blocks, tiles_in(height * width, TILE)
+    pixel = tile % tiles * TILE.pixels + tl.arange(0, TILE.pixels)
+    channel = program % TILE.channel_blocks * TILE.channels + tl.arange(0, TILE.channels)
+    return Site((tile // tiles).to(tl.int64), pixel // width, pixel % width, channel)
+
+
+@triton.jit
+def place_at(site, y, x, height, width, TILE: tl.constexpr):
+    """Pixels (y, x) of the site's image and channels, in flat views of height × width. None exist outside it."""
+    valid = (y.to(tl.uint32) < tl.cast(height, tl.uint32)) & (x.to(tl.uint32) < tl.cast(width, tl.uint32))
+    return _place(0, site.image * height * width + (y * width + x), site.channel, valid, TILE)
+
+
+@triton.jit
+def pointers_to(view, place):
+    pixels = view.pointer + place.image * view.image_stride + place.pixel[:, None] * view.pixel_stride
+    return pixels + place.channel[None, :] * view.channel_stride
+
+
+@triton.jit
+def load(view, place, outside: tl.constexpr = 0.0):
+    """A tile in fp32."""
+    return tl.load(pointers_to(view, place), place.mask, outside).to(tl.float32)
+
+
+@triton.jit
+def store(view, place, values):
+    tl.store(pointers_to(view, place), values, place.mask)
 
 
 @triton.jit
@@ -110,5 +208,6 @@ def load_row(values, index, SIZE: tl.constexpr):
 
 
 @triton.jit
-def store(view, place, values):
-    tl.store(_pointers(view, place), values, place[3])
+def zeros_over(rows, columns):
+    """An fp32 tile with a row and a column for each element of two vectors."""
+    return tl.zeros((rows[:, None] + columns[None, :]).shape, tl.float32)

@@ -23,12 +23,22 @@ class BackendUnavailableError(RuntimeError):
     """A back end was asked for by name, and cannot run here."""
 
 
+class KernelError(RuntimeError):
+    """A kernel could not be compiled, or does not fit the device."""
+
+
+class FallbackWarning(UserWarning):
+    """Plain PyTorch runs where kernels were expected."""
+
+
 class _Choice(threading.local):
     def __init__(self) -> None:
         self.name = os.environ.get("STEELBLOCKS_BACKEND") or "auto"
 
 
 choice = _Choice()
+failed: dict[tuple[str, str], str] = {}  # why a back end no longer serves an operation, by the names of both
+records: list[dict[str, set[str]]] = []
 
 
 def _interpreting() -> bool:
@@ -80,8 +90,20 @@ def kernels_of(backend: str, operation: str) -> ModuleType:
     return importlib.import_module(f"{PACKAGES[backend]}.{operation}")
 
 
+def device_reason(name: str, device_index: int) -> str | None:
+    """Why a back end cannot serve a device, or None if it can."""
+    if (reason := missing_reason(name)) or name != "triton":
+        return reason
+    return importlib.import_module(PACKAGES[name]).unsupported_reason(device_index)
+
+
 @functools.cache
-def _live(requested: str, device_type: str) -> tuple[str, ...]:
+def _warn_once(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+@functools.cache
+def _candidates(requested: str, device_type: str, operation: str, device_index: int) -> tuple[str, ...]:
     _require(requested)
     if device_type == "cuda":
         order = {"auto": ["triton"], "triton": ["triton"], "cuda": ["cuda", "triton"]}.get(requested, [])
@@ -89,21 +111,41 @@ def _live(requested: str, device_type: str) -> tuple[str, ...]:
         order = {"auto": ["cpu"], "cpu": ["cpu"], "triton": ["triton"] if _interpreting() else []}.get(requested, [])
     else:
         order = []
+    live = []
     for name in order:
-        if reason := missing_reason(name):
-            warnings.warn(f"steelblocks is running without its {name} kernels: {reason}", stacklevel=2)
-    return tuple(name for name in order if not missing_reason(name))
+        if reason := device_reason(name, device_index):
+            _warn_once(f"steelblocks is running without its {name} kernels: {reason}")
+        elif importlib.util.find_spec(f"{PACKAGES[name]}.{operation}") and (name, operation) not in failed:
+            live.append(name)
+    return tuple(live)
 
 
-@functools.cache
-def _candidates(requested: str, device_type: str, operation: str) -> tuple[str, ...]:
-    live = _live(requested, device_type)
-    return tuple(name for name in live if importlib.util.find_spec(f"{PACKAGES[name]}.{operation}"))
+def candidates(requested: str, device_type: str, operation: str, device_index: int = -1) -> tuple[str, ...]:
+    """The back ends that have working kernels for an operation on a device, in order of preference."""
+    return _candidates(requested, device_type, operation, device_index)
 
 
-def candidates(requested: str, device_type: str, operation: str) -> tuple[str, ...]:
-    """The live back ends that have kernels for an operation on a device, in order of preference."""
-    return _candidates(requested, device_type, operation)
+def give_up(backend: str, operation: str, error: KernelError) -> None:
+    """Takes an operation from a back end for the rest of the process. Each cause is warned of once."""
+    is_new = str(error) not in failed.values()
+    failed[backend, operation] = str(error)
+    _candidates.cache_clear()
+    if is_new:
+        _warn_once(
+            f"steelblocks runs {operation} in plain PyTorch, and will any other operation that fails alike, because a "
+            f"{backend} kernel could not be built ({error})"
+        )
+
+
+@contextmanager
+def recording() -> Iterator[dict[str, set[str]]]:
+    """Gathers, for each operation that any thread calls inside the block, the back ends that ran it."""
+    served: dict[str, set[str]] = {}
+    records.append(served)
+    try:
+        yield served
+    finally:
+        records[:] = [other for other in records if other is not served]
 
 
 # What torch.compiler.assume_constant_result sets, without the second that importing the compiler takes.

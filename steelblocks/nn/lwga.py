@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steelblocks import backends
 from steelblocks.nn.conv import convolve, has_window
-from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, track, uses_batch
-from steelblocks.ops import blend, lwga, pixel_mlp, strip_gate
+from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, running_of
+from steelblocks.nn.pixel_mlp import Mixer, PointGate
+from steelblocks.ops import blend, lwga, strip_gate
 from steelblocks.ops.attention import HEAD_WIDTH, attention
 from steelblocks.ops.fork import fork
 from steelblocks.ops.lwga import FAR_DILATION, MODES
@@ -21,58 +21,6 @@ from steelblocks.tracing import is_exporting
 
 # The context's convolutions that are not dense and 1×1: their size and dilation, and whether they are depthwise.
 _WINDOWS = {"near": (5, 1, True), "far": (7, FAR_DILATION, True), "select": (7, 1, False)}
-
-
-class PixelMlp(nn.Module):
-    """1×1 convolution, BatchNorm, GELU and a 1×1 convolution back to the input's width."""
-
-    def __init__(self, channels: int, hidden: int) -> None:
-        super().__init__()
-        self.expand = nn.Conv2d(channels, hidden, 1, bias=False)
-        self.norm = make_norm(hidden)
-        self.reduce = nn.Conv2d(hidden, channels, 1, bias=False)
-
-    def _has_kernel(self, x: Tensor) -> bool:
-        # On an H100, training with these kernels ended in an illegal memory access, so they serve it only by name.
-        if not x.is_cpu and backends.choice.name != "triton" and (self.norm.training or torch.is_grad_enabled()):
-            return False
-        plain = all(has_window(conv) and conv.bias is None for conv in (self.expand, self.reduce))
-        return plain and is_fusable(self.norm) and pixel_mlp.operation.backend(x) != "reference"
-
-    def _by_modules(self, x: Tensor) -> Tensor:
-        return convolve(self.reduce, normalise([convolve(self.expand, x)], [self.norm], "gelu"))
-
-    def _by_kernel(self, parts: list[Tensor], *tail: Tensor | None, out_eps: float = 0, gated: bool = False) -> Tensor:
-        norm, first = self.norm, parts[0]
-        layers = pixel_mlp.Layers(self.expand.weight, *norm_tensors(norm), self.reduce.weight, *tail)
-        result, statistics = pixel_mlp.operation(*parts, *layers, eps=norm.eps, out_eps=float(out_eps), gated=gated)
-        track(norm, statistics, first.numel() // first.shape[1])
-        return result
-
-
-class PointGate(PixelMlp):
-    """x + x ⊙ σ(MLP(x))."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._by_kernel([x], gated=True) if self._has_kernel(x) else pixel_mlp.self_gate(x, self._by_modules(x))
-
-
-class Mixer(PixelMlp):
-    """skip + BatchNorm(MLP([parts]))."""
-
-    def __init__(self, channels: int, hidden: int) -> None:
-        super().__init__(channels, hidden)
-        self.out_norm = make_norm(channels)
-
-    def forward(self, parts: list[Tensor], skip: Tensor) -> Tensor:
-        norm = self.out_norm
-        if not self._has_kernel(parts[0]):
-            mixed = self._by_modules(torch.cat(parts, 1))
-        elif torch.is_grad_enabled() or not is_fusable(norm) or uses_batch(norm) or skip.dtype != parts[0].dtype:
-            mixed = self._by_kernel(parts)
-        else:
-            return self._by_kernel(parts, skip, *norm_tensors(norm), out_eps=norm.eps)
-        return normalise([mixed], [norm], skip=skip)
 
 
 class Local(nn.Module):
@@ -104,9 +52,9 @@ class StripGate(nn.Module):
         norm = self.norm
         if not is_fusable(norm) or strip_gate.operation.backend(x) == "reference":
             return strip_gate.gate_with(norm, x, self.weight)
-        result, statistics, *coarse = strip_gate.operation(x, self.weight, *norm_tensors(norm), eps=norm.eps)
-        track(norm, statistics[0], coarse[0].numel() // x.shape[1])
-        return result
+        n, _, height, width = x.shape
+        running = running_of(norm, n * strip_gate.coarse_size(height) * strip_gate.coarse_size(width))
+        return strip_gate.operation(x, self.weight, *norm_tensors(norm), eps=norm.eps, running=[running])[0]
 
 
 class SelectiveKernel(nn.Module):

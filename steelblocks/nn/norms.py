@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from steelblocks.ops import norm_act
 from steelblocks.ops.conv import add_epilogue
-from steelblocks.ops.track import update
+from steelblocks.ops.track import Running
 
 
 def make_norm(channels: int) -> nn.BatchNorm2d:
@@ -24,9 +24,12 @@ def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     )
 
 
-def is_fusable(norm: nn.Module) -> bool:
-    """False for SyncBatchNorm and anything else that must be called as a module."""
-    return is_plain(norm, nn.BatchNorm2d) and norm.weight is not None and norm.bias is not None
+def is_fusable(norm: Any) -> bool:
+    """False for SyncBatchNorm, a norm that lacks some of its tensors, and any other that must be called as a module."""
+    if not is_plain(norm, nn.BatchNorm2d) or norm.weight is None or norm.bias is None:
+        return False
+    missing = [buffer is None for buffer in norm._buffers.values()]
+    return len(missing) == 3 and (not any(missing) or (all(missing) and not norm.track_running_stats))
 
 
 def uses_batch(norm: Any) -> bool:
@@ -42,17 +45,14 @@ def norm_tensors(norm: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | Non
     return norm.weight, norm.bias, mean, norm.running_var
 
 
-def track(norm: Any, statistics: Tensor, count: int) -> None:
-    """Updates the running statistics as BatchNorm would, from the 2×C mean and biased variance of `count` values."""
+def running_of(norm: Any, count: int) -> Running | None:
+    """For an operation that normalises `count` values a channel: the buffers that BatchNorm would move, if any."""
     if count == 1 and uses_batch(norm):
         raise ValueError("BatchNorm expected more than 1 value per channel when training, got a single 1×1 map")
     if not (norm.training and norm.track_running_stats):
-        return
-    batches = norm.num_batches_tracked
-    if count == 0:
-        batches.add_(1)
-    else:
-        update(statistics, norm.running_mean, norm.running_var, batches, norm.momentum, count / (count - 1))
+        return None
+    buffers, momentum = norm._buffers, None if norm.momentum is None else float(norm.momentum)
+    return Running(buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"], momentum, count)
 
 
 def is_foldable(norm: Any) -> bool:
@@ -73,19 +73,19 @@ def normalise(
     inputs: Sequence[Tensor], norms: Sequence[Any], activation: str = "none", skip: Tensor | None = None
 ) -> Tensor:
     """activation(Σ norm(input)) + skip, in one operation where a kernel can stand in for the modules."""
-    if norm_act.operation.backend(inputs[0]) == "reference" or not all(map(is_fusable, norms)):
+    first = inputs[0]
+    backend = norm_act.operation.backend(first)
+    if backend == "reference" or not all(map(is_fusable, norms)):
         total, *others = [norm(x) for x, norm in zip(inputs, norms, strict=True)]
         return add_epilogue(sum(others, total), activation, skip)
-    if len({x.dtype for x in inputs}) > 1:  # under autocast, RepConv's third branch is not lowered
-        inputs = [x.float() for x in inputs]
-    first = inputs[0]
-    fused_skip = skip if skip is not None and (skip.dtype, skip.shape) == (first.dtype, first.shape) else None
-    tensors: list[Tensor | None] = []
+    if len(inputs) > 1 and len({x.dtype for x in inputs}) > 1:  # under autocast, RepConv's third branch is not lowered
+        first, *_ = inputs = [x.float() for x in inputs]
+    shape, tensors, eps, running = first.shape, [], [], []
     for x, norm in zip(inputs, norms, strict=True):
-        tensors += x, *norm_tensors(norm)
-    eps = [norm.eps for norm in norms]
-    result, statistics = norm_act.operation(*tensors, fused_skip, eps=eps, activation=activation)
-    for index, given_mean in enumerate(tensors[3::5]):
-        if given_mean is None:
-            track(norms[index], statistics[index], first.numel() // first.shape[1])
-    return result if skip is None or skip is fused_skip else result + skip
+        tensors += [x, *norm_tensors(norm)]
+        eps.append(norm.eps)
+        running.append(running_of(norm, first.numel() // shape[1]))
+    fused_skip = skip if skip is not None and (skip.dtype, skip.shape) == (first.dtype, shape) else None
+    tensors.append(fused_skip)
+    result = norm_act.operation.run(backend, tensors, {"eps": eps, "activation": activation}, running)[0]
+    return result if skip is fused_skip else result + skip

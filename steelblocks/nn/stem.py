@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from steelblocks.nn.conv import ConvBnAct, convolve, has_window
 from steelblocks.nn.eca import ECA
-from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, track, uses_batch
+from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, running_of, uses_batch
 from steelblocks.ops import sobel_stem
 from steelblocks.ops.edges import canny, laplacian_kernels, sobel_kernels
 from steelblocks.ops.operation import autocast, needs_grad
@@ -129,12 +129,8 @@ class SobelStem(nn.Module):
         eps = [norm.eps for norm in ([*norms, last] if folds else norms)]
         if sobel_stem.operation.backend(*tensors, eps=eps) == "reference":
             return None
-        result, statistics, *_ = sobel_stem.operation(*tensors, eps=eps)
-        start = 0
-        for norm in norms:
-            if uses_batch(norm):
-                track(norm, statistics[:, start : start + norm.num_features], x.numel() // self.in_channels)
-            start += norm.num_features
+        running = [running_of(norm, x.numel() // self.in_channels) for norm in norms]
+        result = sobel_stem.operation(*tensors, eps=eps, running=running)[0]
         return result if folds else normalise([result], [last], "silu")
 
     def forward(self, x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steelblocks import backends
 from steelblocks.ops.operation import is_transformed, needs_grad
 from steelblocks.tracing import is_exporting
 
@@ -26,6 +27,11 @@ class _Fork(torch.autograd.Function):
 
 def fork(x: Tensor, width: int) -> tuple[Tensor, ...]:
     """x, then its groups of `width` channels. On a GPU the extra launches would cost more than the pass saves."""
-    if x.is_cpu and needs_grad(x) and not (torch.compiler.is_compiling() or is_exporting() or is_transformed()):
+    if (
+        x.is_cpu
+        and backends.choice.name != "triton"
+        and needs_grad(x)
+        and not (torch.compiler.is_compiling() or is_exporting() or is_transformed())
+    ):
         return _Fork.apply(x, width)
     return x, *x.split(width, 1)

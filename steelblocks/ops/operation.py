@@ -9,8 +9,12 @@ A back end's module for the operation has two functions (only the first, if `sup
     forward(*tensors, **options) -> list of tensors, as `outputs` describes them
     backward(grad, extras, needs, *tensors, **options) -> one gradient for each tensor; None where `needs` is False
 
-`extras` is all that forward gave after the result. The result and the gradients may come back in any floating dtype
-and layout; they are converted here. No kernel sees fp64, or a first tensor without elements.
+`extras` is all that forward gave after the result, with the same strides. The result and the gradients may come back in
+any floating dtype and layout; they are converted here. No kernel sees fp64, or a first tensor without elements.
+
+An operation with BatchNorms is also given `running`, which has each one's buffers or None. That is no option, since a
+registered operator changes none of its tensors. In a plain call Triton's `forward` gets it, and moves the buffers in
+its last launch; otherwise they are moved here. If a kernel cannot be built, the reference does its work.
 """
 
 import itertools
@@ -24,13 +28,14 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from steelblocks import backends
 from steelblocks.layout import in_format_of, memory_format
+from steelblocks.ops.track import KERNEL_DTYPES, Running, update
 from steelblocks.tracing import is_exporting
 
 Tensors = Sequence[Tensor | None]
 Options = dict[str, Any]
+Buffers = Sequence[Running | None]
 
 _LIBRARY = torch.library.Library("steelblocks", "DEF")
-_KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 
 
@@ -69,9 +74,13 @@ def no_grad_needed(backend: str, *tensors: Tensor | None, **options: Any) -> boo
 def autocast(x: Tensor) -> Tensor:
     """`x` as autocast would hand it to a convolution."""
     device = backends.device_type(x)
-    if device in ("cpu", "cuda") and torch.is_autocast_enabled(device) and x.dtype in _KERNEL_DTYPES:
+    if device in ("cpu", "cuda") and torch.is_autocast_enabled(device) and x.dtype in KERNEL_DTYPES:
         return x.to(torch.get_autocast_dtype(device))
     return x
+
+
+def _one_or_stacked(statistics: Tensor, *tensors: Tensor | None) -> Sequence[Tensor]:
+    return [statistics] if statistics.dim() == 2 else statistics.unbind()
 
 
 class Operation:
@@ -85,6 +94,8 @@ class Operation:
         supports: Given a back end's name and the arguments, says whether that back end's kernels take them.
         flops: Counts the forward pass's operations for FlopCounterMode. Backward counts as twice that.
         keeps_format: False if the result is not to be given the first tensor's dtype and memory format.
+        by_norm: Given the statistics and the tensors, gives each BatchNorm's 2×C share of the statistics.
+        saved: Given a back end's name and the arguments, describes what only that back end adds after `outputs`.
     """
 
     def __init__(
@@ -96,9 +107,11 @@ class Operation:
         supports: Callable[..., bool] | None = None,
         flops: Callable[..., int] | None = None,
         keeps_format: bool = True,
+        by_norm: Callable[..., Sequence[Tensor]] = _one_or_stacked,
+        saved: Callable[..., list[Tensor]] | None = None,
     ) -> None:
         self.name, self.reference, self.outputs, self.supports = name, reference, outputs, supports
-        self.keeps_format = keeps_format
+        self.keeps_format, self.by_norm, self.saved = keeps_format, by_norm, saved
         arguments = "Tensor?[] tensors, str backend" + (f", *, {options}" if options else "")
         tags = (torch.Tag.pt2_compliant_tag,)
         _LIBRARY.define(f"{name}({arguments}) -> Tensor[]", tags=tags)
@@ -131,43 +144,85 @@ class Operation:
     # On small maps a call's time is Python's, so the private methods pass the tensors and options on without unpacking.
     def _choose(self, tensors: Sequence[Any], options: Options) -> str:
         first = tensors[0]
-        if first.dtype not in _KERNEL_DTYPES or is_exporting() or is_transformed() or first.numel() == 0:
+        if first.dtype not in KERNEL_DTYPES or is_exporting() or is_transformed() or first.numel() == 0:
             return "reference"
-        for name in backends.candidates(backends.choice.name, backends.device_type(first), self.name):
+        device = backends.device_type(first)
+        for name in backends.candidates(backends.choice.name, device, self.name, first.get_device()):
             if self.supports is None or self.supports(name, *tensors, **options):
                 return name
         return "reference"
 
-    def __call__(self, *tensors: Any, **options: Any) -> list[Tensor]:
-        backend = self._choose(tensors, options)
+    def __call__(self, *tensors: Any, running: Buffers = (), **options: Any) -> Sequence[Tensor]:
+        return self.run(self._choose(tensors, options), tensors, options, running)
+
+    def run(self, backend: str, tensors: Sequence[Any], options: Options, running: Buffers = ()) -> Sequence[Tensor]:
+        """The call, on the back end that `backend` named for it."""
+        outputs: Sequence[Tensor]
+        tracker, compiling = "reference", torch.compiler.is_compiling()
         if backend == "reference":
             result, *statistics = self.reference(*tensors, **options)
-            return [in_format_of(result, tensors[0]) if self.keeps_format else result, *statistics]
-        if torch.compiler.is_compiling():
-            return self.forward_op(list(tensors), backend, **options)
-        if _observed(tensors):
+            outputs = [in_format_of(result, tensors[0]) if self.keeps_format else result, *statistics]
+        elif compiling:
+            outputs = self.forward_op(list(tensors), backend, **options)
+        elif _observed(tensors):
             self._tell_flop_counters()
-            return self.forward_op(list(tensors), backend, **options)
-        if needs_grad(*tensors):
-            return list(_Function.apply((self, self._forward, backend, options), *tensors))
-        return self._forward(tensors, backend, options)
+            outputs = self.forward_op(list(tensors), backend, **options)
+        else:
+            given = options
+            if any(running) and all(r is None or r.suits_kernels(tensors[0].device) for r in running):
+                tracker = backend
+                if backend == "triton":
+                    given = {**options, "running": running}
+            if needs_grad(*tensors):
+                outputs = _Function.apply((self, self._forward, backend, options, given), *tensors)
+            else:
+                outputs = self._forward(tensors, backend, given)
+        if not compiling:
+            for served in backends.records:
+                served.setdefault(self.name, set()).add("reference" if self._has_failed(backend) else backend)
+        if any(running):
+            if tracker != "triton" or self._has_failed(backend):
+                for statistics, buffers in zip(self.by_norm(outputs[1], *tensors), running, strict=False):
+                    if buffers is not None:
+                        update(statistics, buffers, "cpu" if tracker == "cpu" else "reference")
+            if tracker != "reference":
+                torch.autograd.graph.increment_version([x for r in running if r is not None for x in r[:3]])
+        return outputs
+
+    def _has_failed(self, backend: str) -> bool:
+        return (backend, self.name) in backends.failed
 
     def _forward(self, tensors: Sequence[Any], backend: str, options: Options) -> list[Tensor]:
         first = tensors[0]
         if not on_current_device(first):
             with torch.cuda.device_of(first):
                 return self._forward(tensors, backend, options)
-        outputs = backends.kernels_of(backend, self.name).forward(*tensors, **options)
+        if self._has_failed(backend):
+            return self._stand_in(tensors, backend, options)
+        try:
+            outputs = backends.kernels_of(backend, self.name).forward(*tensors, **options)
+        except backends.KernelError as error:
+            backends.give_up(backend, self.name, error)
+            return self._stand_in(tensors, backend, options)
         result, layout = outputs[0], memory_format(first)
         if self.keeps_format and (result.dtype != first.dtype or not result.is_contiguous(memory_format=layout)):
             outputs[0] = result.to(first.dtype, memory_format=layout, copy=True)
+        return outputs
+
+    def _stand_in(self, tensors: Sequence[Any], backend: str, options: Options) -> list[Tensor]:
+        """The reference's outputs in the form of a kernel's, which autograd or a compiled graph already counts on."""
+        options = {name: value for name, value in options.items() if name != "running"}
+        outputs = self._forward_fake(tensors, backend, **options)
+        for output, values in zip(outputs, self.reference(*tensors, **options), strict=False):
+            output.copy_(values)
         return outputs
 
     def _forward_registered(self, tensors: Tensors, backend: str, **options: Any) -> list[Tensor]:
         return self._forward(tensors, backend, options)
 
     def _forward_fake(self, tensors: Tensors, backend: str, **options: Any) -> list[Tensor]:
-        return self.outputs(*tensors, **options)
+        saved = [] if self.saved is None else self.saved(backend, *tensors, **options)
+        return self.outputs(*tensors, **options) + saved
 
     def _below_autograd(self, tensors: Tensors, backend: str, options: Options) -> list[Tensor]:
         with torch._C._AutoDispatchBelowAutograd():
@@ -175,17 +230,31 @@ class Operation:
 
     def _differentiable(self, tensors: Tensors, backend: str, **options: Any) -> list[Tensor]:
         if needs_grad(*tensors):
-            return list(_Function.apply((self, self._below_autograd, backend, options), *tensors))
+            return list(_Function.apply((self, self._below_autograd, backend, options, options), *tensors))
         return self._below_autograd(tensors, backend, options)
 
     def _kernel_gradients(
-        self, grad: Tensor, extras: Tensors, needs: Sequence[bool], tensors: Tensors, backend: str, options: Options
+        self,
+        grad: Tensor,
+        extras: Tensors,
+        needs: Sequence[bool],
+        tensors: Sequence[Any],
+        backend: str,
+        options: Options,
     ) -> Iterator[Tensor]:
         if not on_current_device(grad):
             with torch.cuda.device_of(grad):
                 return self._kernel_gradients(grad, extras, needs, tensors, backend, options)
-        grads = backends.kernels_of(backend, self.name).backward(grad, extras, needs, *tensors, **options)
-        return itertools.compress(grads, needs)
+        if not self._has_failed(backend):
+            try:
+                grads = backends.kernels_of(backend, self.name).backward(grad, extras, needs, *tensors, **options)
+                return itertools.compress(grads, needs)
+            except backends.KernelError as error:
+                backends.give_up(backend, self.name, error)
+        # Inside a registered operator autograd is switched off, and the tensors may have lost their history.
+        with torch.no_grad(), torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
+            leaves = [t.detach().requires_grad_() if need else t for t, need in zip(tensors, needs, strict=True)]
+            return iter(self._reference_gradients(grad, needs, leaves, options))
 
     def _backward(
         self, grad: Tensor, extras: Tensors, needs: Sequence[bool], tensors: Tensors, backend: str, **options: Any
@@ -218,13 +287,20 @@ class Operation:
             return torch.autograd.grad(result, wanted, grad, create_graph=create_graph, materialize_grads=True)
 
 
+def _with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:
+    """A saved-tensor hook need keep only the values."""
+    return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[Operation, Callable[..., list[Tensor]], str, Options], *tensors: Tensor | None
+        ctx: Any, call: tuple[Operation, Callable[..., list[Tensor]], str, Options, Options], *tensors: Tensor | None
     ) -> tuple[Tensor, ...]:
-        _, run, backend, options = ctx.call = call
-        result, *extras = run(tensors, backend, options)
+        """`call` ends with the options for the backward pass, and those for `run`."""
+        operation, run, backend, options, given = call
+        result, *extras = run(tensors, backend, given)
+        ctx.call = operation, backend, options, list(map(Tensor.stride, extras))
         ctx.save_for_backward(*tensors, *extras)
         ctx.mark_non_differentiable(*extras)
         ctx.set_materialize_grads(False)
@@ -234,9 +310,9 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        operation, _run, backend, options = ctx.call
+        operation, backend, options, strides = ctx.call
         needs, saved = ctx.needs_input_grad[1:], ctx.saved_tensors
-        tensors, extras = saved[: len(needs)], saved[len(needs) :]
+        tensors, extras = saved[: len(needs)], list(map(_with_strides, saved[len(needs) :], strides))
         if torch.is_grad_enabled() or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(grad):
             grads = operation._reference_gradients(grad, needs, tensors, options)
         elif _observed((grad, *tensors)):

@@ -8,6 +8,7 @@ come the tensors of `Layers`. The result has x's shape and is one of:
     z                       otherwise
 
 The 2×hidden mean and biased variance that the inner norm used follow the result. The hidden map is never saved.
+On batch statistics, Triton's gate adds z for its backward pass.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from steelblocks.layout import empty_map
+from steelblocks.layout import empty_map, empty_pixels
 from steelblocks.ops.norm_act import batch_norm
 from steelblocks.ops.operation import Operation, needs_grad
 
@@ -64,6 +65,11 @@ def _outputs(*tensors: Tensor | None, **_: Any) -> list[Tensor]:
     return [result, first.new_empty(2, hidden, dtype=torch.float32)]
 
 
+def _saved(backend: str, *tensors: Tensor | None, gated: bool, **_: Any) -> list[Tensor]:
+    (first, *_others), layers = parts_and_layers(tensors)
+    return [empty_pixels(first, *first.shape)] if backend == "triton" and gated and layers.mean is None else []
+
+
 def _supports(backend: str, *tensors: Tensor | None, **_: Any) -> bool:
     """The kernels have no backward pass for the outer norm, which would need z saved."""
     return len(tensors) == 1 or not needs_grad(*tensors) or parts_and_layers(tensors)[1].skip is None
@@ -74,4 +80,6 @@ def _flops(*tensors: Tensor | None, **_: Any) -> int:
     return 4 * len(parts) * parts[0].numel() * layers.expand.shape[0]
 
 
-operation = Operation("pixel_mlp", "float eps, float out_eps, bool gated", reference, _outputs, _supports, _flops)
+operation = Operation(
+    "pixel_mlp", "float eps, float out_eps, bool gated", reference, _outputs, _supports, _flops, saved=_saved
+)

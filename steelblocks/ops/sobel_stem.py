@@ -100,4 +100,8 @@ def _flops(image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> int:
     return 2 * n * (height * width * per_pixel + rows * columns * weights.reduce.numel())
 
 
-operation = Operation("sobel_stem", "float[] eps", reference, _outputs, _supports, _flops)
+def _by_norm(statistics: Tensor, image: Tensor, *tensors: Tensor | None) -> Sequence[Tensor]:
+    return statistics.split([len(norm.weight) for norm in unpack(tensors)[1]], 1)
+
+
+operation = Operation("sobel_stem", "float[] eps", reference, _outputs, _supports, _flops, by_norm=_by_norm)

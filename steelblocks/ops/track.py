@@ -1,43 +1,48 @@
 """BatchNorm's running statistics, brought up to date in place.
 
-An `Operation` changes none of its tensors, so this is not one: tracers and transforms get the reference. A back end's
-module has `update`, with the reference's arguments, for a fixed momentum and contiguous buffers.
+The Triton kernels move them on their way. The CPU has a kernel for it, and tracers and transforms get plain PyTorch.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from steelblocks import backends
-from steelblocks.ops.operation import is_plain_call, on_current_device
+
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def reference(
-    statistics: Tensor, mean: Tensor, variance: Tensor, batches: Tensor, momentum: float | None, unbias: float
-) -> None:
+class Running(NamedTuple):
+    """A BatchNorm's buffers, which are to move towards the statistics of `count` values in each channel."""
+
+    mean: Tensor
+    variance: Tensor
+    batches: Tensor
+    momentum: float | None  # None for the average of all batches
+    count: int  # type: ignore[assignment]
+
+    def suits_kernels(self, device: torch.device) -> bool:
+        mean, variance, batches, momentum, _ = self
+        return (
+            momentum is not None
+            and type(mean) is type(variance) is type(batches) is Tensor
+            and mean.dtype is variance.dtype in KERNEL_DTYPES
+            and batches.dtype is torch.int64
+            and mean.stride() == variance.stride() == (1,)
+            and mean.device == variance.device == batches.device == device
+        )
+
+
+def update(statistics: Tensor, running: Running, backend: str) -> None:
+    """Counts a batch, and moves the buffers towards its 2×C mean and biased variance."""
+    mean, variance, batches, momentum, count = running
+    unbias = count / (count - 1)
+    if backend == "cpu":
+        backends.kernels_of(backend, "track").update(statistics, mean, variance, batches, momentum, unbias)
+        return
     batches.add_(1)
     batch_mean, batch_variance = statistics.to(mean.dtype)
     share = batches.to(mean.dtype).reciprocal() if momentum is None else momentum
     mean.lerp_(batch_mean, share)
     variance.lerp_(batch_variance * unbias, share)
-
-
-def update(
-    statistics: Tensor, mean: Tensor, variance: Tensor, batches: Tensor, momentum: float | None, unbias: float
-) -> None:
-    """Counts a batch, and moves the buffers towards its 2×C mean and variance, the latter times `unbias`."""
-    buffers = mean, variance, batches
-    if (
-        isinstance(momentum, float)
-        and is_plain_call((statistics, *buffers))
-        and mean.dtype is not torch.float64
-        and (statistics.dtype, batches.dtype) == (torch.float32, torch.int64)
-        and statistics.shape[1:] == mean.shape == variance.shape
-        and (statistics.stride(1), *mean.stride(), *variance.stride()) == (1, 1, 1)
-        and statistics.device == mean.device == batches.device
-        and on_current_device(mean)
-        and (names := backends.candidates(backends.choice.name, backends.device_type(mean), "track"))
-    ):
-        backends.kernels_of(names[0], "track").update(statistics, *buffers, momentum, unbias)
-        torch.autograd.graph.increment_version(buffers)
-    else:
-        reference(statistics, *buffers, momentum, unbias)

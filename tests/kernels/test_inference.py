@@ -3,7 +3,6 @@
 import math
 import random
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from steelblocks.ops import head_attention, joined_conv
 from steelblocks.ops.conv import conv2d
 from steelblocks.ops.pool_pyramid import pool_pyramid
 from tests.kernels.cases import Case, Limits, checks_of, compare, on_triton
-from tests.kernels.workers import call_in
 from tests.maps import feature_map
 
 tensor = partial(feature_map, dtype=torch.float16, grad=False)
@@ -149,15 +147,8 @@ def test_reciprocals_are_exact():
         assert all(n * multiplier >> shift == n // divisor for n in (0, divisor - 1, divisor, last - 1, last))
 
 
-def serves(capability, channels):
-    from steelblocks.kernels import conv_dense, launch
+def test_cudnn_keeps_heavy_layers():
+    from steelblocks.kernels.conv_dense import is_faster
 
-    weight = mock.Mock(numel=lambda: 9 * channels**2, element_size=lambda: 2, device=torch.device("cuda", 0))
-    launch.uses_tensor_cores.cache_clear()
-    with mock.patch("torch.cuda.get_device_capability", return_value=capability):
-        return conv_dense.is_faster((1, channels, 80, 80), weight)
-
-
-def test_cudnn_keeps_heavy_layers_and_older_gpus():
-    cases = [((8, 0), 64), ((8, 0), 512), ((7, 5), 64)]
-    assert [call_in("interpreter", serves, *case) for case in cases] == [True, False, False]
+    weights = [torch.empty(c, c, 3, 3, dtype=torch.float16, device="meta") for c in (64, 512)]
+    assert [is_faster((1, len(weight), 80, 80), weight) for weight in weights] == [True, False]

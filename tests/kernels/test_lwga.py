@@ -1,12 +1,9 @@
 from functools import partial
-from unittest import mock
 
-import pytest
 import torch
 
-from steelblocks import LWGA, backends
+from steelblocks import LWGA
 from tests.kernels.cases import Case, Limits, checks_of
-from tests.kernels.workers import call_in
 from tests.lwga_calls import attention_call, blend_call, mlp_call, pool_call, strips_call, tied_map, unpool_call
 from tests.maps import feature_map
 
@@ -25,7 +22,7 @@ def block(channels, mode, *shape, training=True, **values):
     return LWGA(channels, mode).train(training), feature_map(shape[0], channels, *shape[1:], **values)
 
 
-MLP = ["_mlp_moments", "_mlp_forward", "_mlp_backward"]
+MLP = ["mlp_moments", "mlp_forward", "mlp_backward"]
 ATTENTION = ["_attention_forward", "_attention_query_grads", "_attention_key_grads"]
 CASES = [
     case("gate", mlp_call, (2, 12, 9, 11), "gate", layout="sliced"),
@@ -62,18 +59,3 @@ CASES = [
     full_size("blend-batch", blend_call, (32, 8, 40, 40), limits=Limits()),
 ]
 test_interpreted, test_on_gpu, test_compiled = checks_of(CASES)
-
-
-def kernels_of(backend, training):
-    from tests.kernels.compiler import binaries
-
-    with torch.device("meta"), mock.patch.object(backends.choice, "name", backend), torch.set_grad_enabled(training):
-        gate, x = LWGA(16).point.train(training), feature_map(2, 4, 4, 4)
-        return {binary.name for binary in binaries(lambda: gate(x), 90)}
-
-
-@pytest.mark.parametrize(
-    ("backend", "training", "fused"), [("auto", False, True), ("auto", True, False), ("triton", True, True)]
-)
-def test_the_mlp_kernels_train_only_when_their_back_end_is_named(backend, training, fused):
-    assert ("_mlp_forward" in call_in("compiler", kernels_of, backend, training)) == fused

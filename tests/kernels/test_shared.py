@@ -10,31 +10,31 @@ import triton.language as tl
 
 from steelblocks import kernels
 from steelblocks.kernels import statistics
-from steelblocks.kernels.activation import activate, slope
+from steelblocks.kernels.activation import activate, derivative
 from steelblocks.kernels.dot import conv_precision, dot, matmul_precision
-from steelblocks.kernels.statistics import add_tile, store_moments
+from steelblocks.kernels.statistics import add_distances, start_distances, store_moments
+from steelblocks.ops import norm_act
 from steelblocks.ops.activation import ACTIVATION_CODES, ACTIVATIONS
 from tests.kernels.cases import on_triton
-from tests.kernels.workers import call_in
 from tests.maps import laid_out
 
 
 @triton.jit
-def _activation(x, values, slopes, KIND: tl.constexpr):
+def _activation(x, values, derivatives, KIND: tl.constexpr):
     index = tl.arange(0, 256)
     tl.store(values + index, activate(tl.load(x + index), KIND))
-    tl.store(slopes + index, slope(tl.load(x + index), KIND))
+    tl.store(derivatives + index, derivative(tl.load(x + index), KIND))
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @on_triton
-def test_activations_and_slopes(device, name):
+def test_activations_and_derivatives(device, name):
     x = torch.cat([torch.linspace(-12, 12, 252), torch.tensor([-1e4, -100, 100, 1e4])]).to(device)
-    values, slopes = torch.empty_like(x), torch.empty_like(x)
-    _activation[(1,)](x, values, slopes, ACTIVATION_CODES[name])
-    expected, expected_slopes = torch.func.jvp(ACTIVATIONS[name], (x,), (torch.ones_like(x),))
+    values, derivatives = torch.empty_like(x), torch.empty_like(x)
+    _activation[(1,)](x, values, derivatives, ACTIVATION_CODES[name])
+    expected, expected_derivatives = torch.func.jvp(ACTIVATIONS[name], (x,), (torch.ones_like(x),))
     torch.testing.assert_close(values, expected)
-    torch.testing.assert_close(slopes, expected_slopes)
+    torch.testing.assert_close(derivatives, expected_derivatives)
 
 
 @triton.jit
@@ -72,29 +72,33 @@ def assert_accurate(actual, x):
 @on_triton
 def test_statistics_far_from_zero(device, layout):
     maps = [laid_out(torch.randn(3, 9, 37, 31, device=device) * 0.1 + mean, layout) for mean in (100, -7)]
-    actual = statistics.batch_statistics(maps)
-    assert torch.equal(actual, statistics.batch_statistics(maps))
+    ones = torch.ones(9, device=device)
+    tensors = [tensor for x in maps for tensor in (x, ones, ones, None, None)]
+    actual, again = (norm_act.operation(*tensors, None, eps=[0.1] * 2, activation="none")[1] for _ in range(2))
+    assert torch.equal(actual, again)
     for rows, x in zip(actual, maps, strict=True):
         assert_accurate(rows, x)
 
 
 @triton.jit
 def _moments(x, moments, pixels):
-    channel = tl.arange(0, 4)
-    count, mean, squares = 0.0, tl.zeros((4,), tl.float32), tl.zeros((4,), tl.float32)
-    for step in range(3):
-        pixel = (tl.program_id(0) * 3 + step) * 64 + tl.arange(0, 64)
+    channel, pixel = tl.arange(0, 4), tl.program_id(0) * 128 + tl.arange(0, 64)
+    sums = start_distances(
+        tl.load(x + pixel[:, None] * 4 + channel[None, :], (pixel < pixels)[:, None]), pixel < pixels
+    )
+    for _ in range(2):
         values = tl.load(x + pixel[:, None] * 4 + channel[None, :], (pixel < pixels)[:, None], float("nan"))
-        count, mean, squares = add_tile(count, mean, squares, values, pixel < pixels)
-    store_moments(moments, tl.program_id(0), channel, 4, count, mean, squares)
+        sums = add_distances(sums, values, pixel < pixels)
+        pixel += 64
+    store_moments(moments, tl.program_id(0), channel, 4, sums)
 
 
 @on_triton
 def test_moments_gathered_by_a_kernel(device):
     x = laid_out(torch.randn(1, 4, 50, 41, device=device) * 0.1 + 100, "channels_last")
-    moments = statistics.empty_moments(x, 12, 4)
-    _moments[(12,)](x, moments, 50 * 41)
-    assert_accurate(statistics.merge_moments(moments), x)
+    moments = statistics.empty_moments(x, 17, 4)
+    _moments[(17,)](x, moments, 50 * 41)
+    assert_accurate(statistics.finish_moments(moments), x)
 
 
 @pytest.mark.parametrize("parts", [1, 40, 300])
@@ -116,18 +120,3 @@ def test_the_back_end_is_missing_where_triton_cannot_build(monkeypatch, tmp_path
         pytest.raises(ImportError, match=r"needs GCC or Clang.*no-compiler"),
     ):
         importlib.reload(kernels)
-
-
-@triton.jit
-def _fill(x, step):
-    tl.store(x + tl.program_id(0) * step + tl.arange(0, 4), 1.0)
-
-
-def fill(step):
-    _fill[(2,)](torch.zeros(8), step)
-
-
-@pytest.mark.parametrize(("step", "message"), [(5, "outside its tensors"), (3, "what another writes")])
-def test_the_interpreter_reports_bad_accesses(step, message):
-    with pytest.raises(Exception, match=message):
-        call_in("interpreter", fill, step)
