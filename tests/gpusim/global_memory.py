@@ -1,4 +1,4 @@
-"""The tensors of one launch as a GPU's global memory. It checks bounds, alignment and races between blocks."""
+"""The tensors of one launch as a GPU's global memory. It checks bounds, alignment and races."""
 
 import ctypes
 from typing import NamedTuple
@@ -17,6 +17,7 @@ class Access(NamedTuple):
     rows: np.ndarray  # addresses, in units of `size`
     size: int
     blocks: np.ndarray
+    turns: np.ndarray  # the warp's number in its block, plus 32 for each barrier that the block has passed
     instruction: Instruction
 
     def of(self, table):
@@ -59,7 +60,7 @@ class GlobalMemory:
         offsets = addresses - BASE
         if (offsets & (size - 1)).any():
             raise Fault(f"misaligned global {kind}")
-        access = Access(kind, offsets // size, size, threads.block_id[lanes], threads.instruction)
+        access = Access(kind, offsets // size, size, threads.block_id[lanes], threads.turn[lanes], threads.instruction)
         if offsets.view(np.uint64).max(initial=0) >= len(self.bytes) or not access.of(self._valid).all():
             raise Fault(f"global {kind} outside its tensors")
         self._log.append(access)
@@ -68,21 +69,31 @@ class GlobalMemory:
         return access
 
     def check_races(self):
-        """An address that one block writes plainly is its own, and nobody reads what is being updated atomically."""
+        """An address that one block writes plainly is its own, and nobody reads what is being updated atomically.
+
+        Within a block, a warp may read what another has written only after a barrier.
+        """
         nobody, everybody = 0, -1
         owners = np.full(len(self.bytes), nobody, np.int32)
         for kind in ("atomic", "write"):
             for access in self._log:
                 if access.kind == kind:
                     access.mark(owners, access.blocks[:, None] + 1 if kind == "write" else everybody)
+        written_in = np.full(len(self.bytes), -1, np.int32)
         for access in self._log:
-            found = access.of(owners)
-            if found.any():
-                allowed = (found == nobody) | (found == access.blocks[:, None] + 1)
-                if access.kind == "read" and (found == everybody).any():
+            found, turns = access.of(owners), access.turns[:, None]
+            if (found == nobody).all():
+                continue
+            if ((found > 0) & (found != access.blocks[:, None] + 1)).any():
+                raise Fault(f"one block touches what another writes, at {access.instruction}")
+            if access.kind == "write":
+                access.mark(written_in, turns)
+            elif access.kind == "read":
+                if (found == everybody).any():
                     raise Fault(f"a read of what is being updated atomically, at {access.instruction}")
-                if not (allowed | (found == everybody)).all():
-                    raise Fault(f"one block touches what another writes, at {access.instruction}")
+                writers = access.of(written_in)
+                if ((writers != turns) & (writers // 32 == turns // 32)).any():
+                    raise Fault(f"no barrier between another warp's write and the read at {access.instruction}")
 
     def _touched(self, kinds):
         pages = np.zeros(len(self.bytes) // PAGE, bool)

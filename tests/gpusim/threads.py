@@ -17,6 +17,7 @@ class Threads:
         self.index = np.arange(self.count)
         self.block, tid = np.divmod(self.index, block_size)
         self.block_id, self.lane, self.warp_bit = block_ids[self.block], tid % 32, (1 << tid // 32).astype(U32)
+        self.turn = tid // 32  # see `global_memory.Access`
         special = {"%tid.x": tid, "%tid.y": 0, "%tid.z": 0, "%ntid.x": block_size, "%laneid": self.lane}
         for axis, size, place in zip("xyz", grid, np.unravel_index(self.block_id, grid, "F"), strict=True):
             special |= {f"%ctaid.{axis}": place, f"%nctaid.{axis}": size}

@@ -22,6 +22,7 @@ def nothing(threads, *operands):
 
 
 def _barrier(threads, name):
+    threads.turn = threads.turn + 32 * (threads.mask is None or threads.mask)
     if threads.mask is None:
         threads.shared.barrier()
         return
