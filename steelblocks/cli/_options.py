@@ -13,8 +13,23 @@ WEIGHTS_HELP = f"a checkpoint, or {weights.NAME} for the one that comes with ste
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:
-    help = "a folder of images with VOC, YOLO or COCO labels; or its YAML or JSON file"
+    help = "a folder of images with VOC, YOLO, COCO, CVAT, LabelMe or Label Studio labels; or its YAML, JSON or XML"
     parser.add_argument("data", type=Path, metavar="DATA", help=help)
+
+
+def add_unlabelled(parser: argparse.ArgumentParser) -> None:
+    help = "leave out an image that has no label file, or take it as clean steel (default: skip)"
+    parser.add_argument("--unlabelled", choices=("skip", "clean"), help=help)
+
+
+def add_white_level(parser: argparse.ArgumentParser) -> None:
+    def level(text: str) -> int:
+        if not 255 < (value := int(text)) <= 65535:
+            raise argparse.ArgumentTypeError(f"must be from 256 to 65535, such as 4095 for 12 bits; got {text}")
+        return value
+
+    help = "the sensor's largest value in 16-bit images: 4095 for 12 bits (default: the checkpoint's, or the images')"
+    parser.add_argument("--white-level", type=level, metavar="N", help=help)
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -32,12 +47,13 @@ def add_nms_iou(parser: argparse.ArgumentParser) -> None:
 
 
 def checkpoint_of(args: argparse.Namespace) -> "Checkpoint":
-    """The one that --weights names, with any --nms-iou in place of its own."""
+    """The one that --weights names, with any --nms-iou and --white-level in place of its own."""
     from steelblocks.harness.checkpoint import read_checkpoint
 
     checkpoint = read_checkpoint(args.weights)
     if args.nms_iou is not None:
         checkpoint.nms_iou = args.nms_iou
+    checkpoint.pixel_max = getattr(args, "white_level", None) or checkpoint.pixel_max
     return checkpoint
 
 

@@ -9,6 +9,7 @@ from steelblocks.cli import _options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _options.add_data(parser)
+    _options.add_unlabelled(parser)
     _options.add_json(parser)
 
 
@@ -16,7 +17,7 @@ def run(args: argparse.Namespace) -> None:
     from steelblocks.harness.console import print_table, printable
     from steelblocks.harness.data import read_dataset
 
-    dataset = read_dataset(args.data)
+    dataset = read_dataset(args.data, args.unlabelled)
     parts = dataset.splits | {"all": dataset.samples}
     boxes = {name: dataset.count_boxes(samples) for name, samples in parts.items()}
     clean = {name: sum(not len(sample.labels) for sample in samples) for name, samples in parts.items()}
@@ -27,6 +28,7 @@ def run(args: argparse.Namespace) -> None:
             name: {"images": len(parts[name]), "clean": clean[name], "boxes": boxes[name]} for name in dataset.splits
         }
         report = {"format": dataset.format, "images": dataset.image_count, "labelled": len(dataset.samples)}
+        report |= {"unlabelled": args.unlabelled or "skip", "white_level": dataset.white_level()}
         print(
             json.dumps(
                 report | {"boxes": boxes["all"], "splits": splits, "problem_counts": kinds, "problems": problems}
@@ -38,5 +40,7 @@ def run(args: argparse.Namespace) -> None:
     rows.append(("boxes", *(sum(counts.values()) for counts in boxes.values())))
     rows += [(f"  {name}", *(counts[name] for counts in boxes.values())) for name in dataset.classes]
     print_table(("", *parts), rows)
+    if kinds["unlabelled image"] and args.unlabelled != "clean":
+        print("\nIf the images without a label have no defects, pass --unlabelled clean.")
     print("", *map(printable, problems), sep="\n")
     print("problems:", ", ".join(f"{kind} {count}" for kind, count in sorted(kinds.items())) or "none")

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", type=Path, default=weights.FILE, metavar="FILE", help=help)
     parser.add_argument("--conf", type=float, default=0.25, metavar="C", help="the score to pass (default: 0.25)")
     parser.add_argument("--save", type=Path, metavar="DIR", help="write each image there with its boxes drawn")
+    _options.add_white_level(parser)
     _options.add_nms_iou(parser)
     _options.add_device(parser)
     _options.add_json(parser)
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         model = f"{checkpoint.model.config['name']} at {checkpoint.image_size} pixels"
         say(f"using the shipped model {weights.NAME}, {model}; {weights.LIMIT} (see {weights.CARD})")
     keep_freed_memory()
-    status = 0
+    status, guesses = 0, set()
     with progress_bar(len(paths) > 1 and not sys.stdout.isatty()) as bar:
         for result in bar.track(predict(checkpoint, paths, args.conf, device), len(paths), description="predicting"):
             if (found := result.detections) is None:
@@ -50,6 +51,10 @@ def run(args: argparse.Namespace) -> int:
                 if args.json:
                     print(json.dumps({"image": str(result.path), "error": result.error}), flush=True)
                 continue
+            if result.guessed and result.pixel_max not in guesses:
+                guesses.add(result.pixel_max)
+                advice = "--white-level names the sensor's"
+                say(f"warning: {result.pixel_max} is taken as white in {result.path} and images like it; {advice}")
             names = [checkpoint.classes[label] for label in found.labels]
             rows = list(
                 zip(names, found.scores.astype(float).round(5).tolist(), found.boxes.round(2).tolist(), strict=True)
@@ -62,5 +67,9 @@ def run(args: argparse.Namespace) -> int:
                 for name, score, box in rows:
                     print(printable(f"  {name}  {score:.2f}  [{', '.join(f'{edge:.0f}' for edge in box)}]"))
             if args.save:
-                save_picture(pictures[result.path], result.path, result.pixel_max, found, checkpoint.classes)
+                try:
+                    save_picture(pictures[result.path], result.path, result.pixel_max, found, checkpoint.classes)
+                except (ValueError, MemoryError) as error:
+                    status = 1
+                    say(f"steelblocks predict: cannot draw {result.path}: {str(error) or 'out of memory'}")
     return status

@@ -69,5 +69,15 @@ class TrainingBatches(Dataset):
     def stream(self, first_epoch: int, workers: int, pinned: bool) -> Iterator[Batch]:
         """Every batch to the end of the run, so that workers prepare the next epoch during validation."""
         numbers = range(first_epoch * self.per_epoch, self.recipe.epochs * self.per_epoch)
-        cv2.setNumThreads(0)  # its threads would only fight torch's, or other workers', for the cores
-        yield from DataLoader(self, batch_size=None, sampler=numbers, num_workers=workers, pin_memory=pinned)
+        threads = cv2.getNumThreads()
+        _one_thread()
+        try:
+            options = {"num_workers": workers, "pin_memory": pinned, "worker_init_fn": _one_thread}
+            yield from DataLoader(self, batch_size=None, sampler=numbers, **options)  # type: ignore[arg-type]
+        finally:
+            cv2.setNumThreads(threads)
+
+
+def _one_thread(worker: int = 0) -> None:
+    """OpenCV's threads would only fight torch's, or other workers', for the cores."""
+    cv2.setNumThreads(0)

@@ -43,10 +43,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], text_colum
 def print_scores(summary: dict[str, Any]) -> None:
     rows = [*summary["per_class"].items()]
     rows.append(("all", summary | {"boxes": sum(scores["boxes"] for _, scores in rows)}))
-    keys = ("boxes", "precision", "recall", "map50", "map50_95")
-    print_table(
-        ("class", "boxes", "precision", "recall", "mAP50", "mAP50-95"), [(n, *map(s.get, keys)) for n, s in rows]
-    )
+    titles = {"boxes": "boxes", "precision": "precision", "recall": "recall", "map50": "mAP50", "map50_95": "mAP50-95"}
+    titles |= {"false_alarms": "false alarms"}
+    if summary.get("clean_images"):
+        titles |= {"false_alarms_per_1000_clean": "in 1,000 clean images"}
+    print_table(("class", *titles.values()), [(name, *map(scores.get, titles)) for name, scores in rows])
+    print(f"precision, recall and false alarms are at the score {summary['threshold']:.3f}")
 
 
 def warn_of(problems: Iterable[Problem]) -> None:

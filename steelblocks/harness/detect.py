@@ -11,8 +11,8 @@ from steelblocks.harness.checkpoint import Checkpoint
 from steelblocks.harness.images import pad, stack, to_input
 from steelblocks.inference.deploy import deploy
 
-MAX_CANDIDATES = 30_000
-MAX_DETECTIONS = 300
+# Scoring looks at scores down to 0.001, which an untrained model passes everywhere. Only that tail is cut.
+FAINT_SCORE, MAX_FAINT = 0.01, 3000
 
 
 @dataclass
@@ -28,7 +28,7 @@ def suppress(output: np.ndarray, threshold: float, iou: float, every_class: bool
     """Non-maximum suppression, class by class, of one image's (4+classes)×points output.
 
     Args:
-        every_class: A point may stand for each class that passes the threshold, and not only for its best.
+        every_class: For scoring: a point may stand for each class that passes the threshold, not only for its best.
     """
     scores = output[4:]
     if every_class:
@@ -36,19 +36,15 @@ def suppress(output: np.ndarray, threshold: float, iou: float, every_class: bool
     else:
         points = np.flatnonzero(scores.max(0) > threshold)
         labels = scores[:, points].argmax(0)
-    order = np.argsort(-scores[labels, points], kind="stable")[:MAX_CANDIDATES]
+    order = np.argsort(-scores[labels, points], kind="stable")
+    if every_class:
+        order = order[: np.count_nonzero(scores > FAINT_SCORE) + MAX_FAINT]
     labels, points = labels[order], points[order]
     scores, boxes = scores[labels, points], output[:4, points].T.astype(np.float64, order="C")
     boxes[:, :2] -= boxes[:, 2:] / 2
-    # No box depends on a lower-scored one, so the best few are enough whenever they leave a full list.
-    count, kept = 2 * MAX_DETECTIONS, np.empty(0, np.int64)
-    while len(scores):
-        groups = [np.flatnonzero(labels[:count] == label) for label in np.unique(labels[:count])]
-        kept = np.concatenate([g[cv2.dnn.NMSBoxes(boxes[g].tolist(), scores[g].tolist(), 0, iou)] for g in groups])
-        if len(kept) >= MAX_DETECTIONS or count >= len(scores):
-            break
-        count *= 3
-    kept = np.sort(kept)[:MAX_DETECTIONS]
+    kept = np.zeros(len(scores), bool)
+    for group in (np.flatnonzero(labels == label) for label in np.unique(labels)):
+        kept[group[cv2.dnn.NMSBoxes(boxes[group].tolist(), scores[group].tolist(), 0, iou)]] = True
     return Detections(np.hstack([boxes[kept, :2], boxes[kept, :2] + boxes[kept, 2:]]), scores[kept], labels[kept])
 
 

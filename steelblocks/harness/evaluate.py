@@ -10,10 +10,10 @@ import torch
 from steelblocks.harness import console
 from steelblocks.harness.checkpoint import Checkpoint
 from steelblocks.harness.data import Dataset
+from steelblocks.harness.data.seen import unseen
 from steelblocks.harness.detect import Detections, Finder
 from steelblocks.harness.fitted import FittedImages
 from steelblocks.harness.metrics import confusion_matrix, measure
-from steelblocks.harness.predict import pixel_max_for
 
 
 def detect_all(finder: Finder, images: FittedImages) -> list[Detections]:
@@ -28,16 +28,27 @@ def detect_all(finder: Finder, images: FittedImages) -> list[Detections]:
 def evaluate(
     checkpoint: Checkpoint, dataset: Dataset, split: str, device: torch.device, plots: Path | None = None
 ) -> dict[str, Any]:
-    """Gives `Metrics.summary`. Classes are matched by name, so the data set may list them in any order."""
-    samples = dataset.samples if split == "all" else dataset.split(split)
+    """Gives `Metrics.summary`, and the `trained_images` of the split, which "val" and "test" leave out.
+
+    Classes are matched by name, so the data set may list them in any order.
+    """
+    samples = dataset.samples if split == "all" else dataset.without_repeats().split(split)
+    fresh = unseen(samples, checkpoint.trained_on)
+    trained = len(samples) - len(fresh)
+    if trained and split != "train":
+        fate = "they raise the scores" if split == "all" else "they are left out"
+        console.say(f"warning: the model was trained on {trained} of these {len(samples)} images; {fate}")
+    if split in ("val", "test") and not (samples := fresh):
+        raise ValueError(f"the model was trained on every image of the {split} split; --split all scores them anyway")
     labels = {name: label for label, name in enumerate(checkpoint.classes)}
     for name, count in dataset.count_boxes(samples).items():
         if count and name not in labels:
             raise ValueError(f"the data has the class {name!r}, and the model only {checkpoint.classes!r:.300}")
-    renumbered = np.array([labels.get(name, -1) for name in dataset.classes])
+    renumbered = np.array([labels.get(name, -1) for name in dataset.classes], np.int64)
     samples = [replace(sample, labels=renumbered[sample.labels]) for sample in samples]
-    brightest = max(samples, key=lambda sample: sample.white_level)
-    pixel_max = pixel_max_for(checkpoint, brightest.path, brightest.white_level)
+    pixel_max = checkpoint.pixel_max if checkpoint.pixel_max > 255 else dataset.white_level()
+    if any(sample.white_level > 255 for sample in samples):
+        console.say(f"{pixel_max} is taken as white in 16-bit images; --white-level names another value")
     console.say(f"scoring {len(samples)} of {len(dataset.samples)} labelled images (--split {split})")
     with console.progress_bar() as bar:
         bar.add_task("scoring", total=None)
@@ -49,4 +60,4 @@ def evaluate(
 
         plots.mkdir(parents=True, exist_ok=True)
         plot_scores(plots, metrics, confusion_matrix(samples, found, len(checkpoint.classes)))
-    return metrics.summary
+    return metrics.summary | {"trained_images": trained}

@@ -1,16 +1,26 @@
 """A split's images, resized for a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.sharedctypes import RawArray
+from typing import Any
 
 import numpy as np
 import torch
 
 from steelblocks.harness.augment import Labelled
 from steelblocks.harness.data import Sample
-from steelblocks.harness.images import fit, read_image
+from steelblocks.harness.decoder import read_picture
+from steelblocks.harness.images import fit
 
 CACHE_BYTES = 2**31
+
+
+def _views(memory: Any, layouts: Sequence[tuple[tuple[int, ...], np.dtype]]) -> Iterator[np.ndarray]:
+    start = 0
+    for shape, dtype in layouts:
+        yield (view := np.ndarray(shape, dtype, memory, start))
+        start += view.nbytes
 
 
 class FittedImages:
@@ -19,6 +29,7 @@ class FittedImages:
     def __init__(self, samples: Sequence[Sample], size: int, channels: int, pixel_max: int) -> None:
         self.samples, self.fitting = samples, (size, channels, pixel_max)
         self.kept: list[np.ndarray] = []
+        self._shared: Any = None
         room, threads = CACHE_BYTES, min(8, torch.get_num_threads())
         with ThreadPoolExecutor(threads) as pool:
             while room > 0 and (rest := samples[len(self.kept) : len(self.kept) + 8 * threads]):
@@ -27,10 +38,23 @@ class FittedImages:
                 room -= sum(image.nbytes for image in images)
 
     def _read(self, sample: Sample) -> np.ndarray:
+        size, channels, pixel_max = self.fitting
         try:
-            return fit(read_image(sample.path), *self.fitting)
+            picture = read_picture(sample.path)
         except ValueError as error:
             raise ValueError(f"{sample.path}: {error}") from error
+        return fit(picture.pixels, size, channels, picture.white_level(pixel_max))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker that is not forked: the kept images move to shared memory, and it is sent only their shapes."""
+        if self._shared is None:
+            self._shared = RawArray("B", sum(image.nbytes for image in self.kept))
+            for index, view in enumerate(_views(self._shared, [(image.shape, image.dtype) for image in self.kept])):
+                view[:], self.kept[index] = self.kept[index], view
+        return vars(self) | {"kept": [(image.shape, image.dtype) for image in self.kept]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, kept=list(_views(state["_shared"], state["kept"])))
 
     def __len__(self) -> int:
         return len(self.samples)

@@ -82,7 +82,9 @@ def plot_scores(folder: Path, metrics: Metrics, confusion: np.ndarray) -> None:
     summary, per_class = metrics.summary, metrics.summary["per_class"]
     style = {"text.parse_math": False, "text.usetex": False, "font.family": [f.name for f in fonts_for(per_class)]}
     with matplotlib.rc_context(style):  # type: ignore[arg-type]
-        curves = metrics.precision_by_recall
+        _save(_confusion(confusion, [*map(_short, per_class)]), folder / "confusion.png")
+        if not (curves := metrics.precision_by_recall):  # clean images alone
+            return
         labels = [*(f"{_short(n)}  {per_class[n]['map50']:.3f}" for n in curves), f"mean  {summary['map50']:.3f}"]
         titles = {"xlabel": "recall", "ylabel": "precision", "title": "Precision and recall at IoU 0.5, with AP50"}
         _save(_curves(np.linspace(0, 1, 101), [*curves.values()], labels, **titles), folder / "precision_recall.png")
@@ -90,4 +92,3 @@ def plot_scores(folder: Path, metrics: Metrics, confusion: np.ndarray) -> None:
         titles = {"xlabel": "score threshold", "ylabel": "F1", "title": title}
         labels = [*map(_short, curves), "mean"]
         _save(_curves(THRESHOLDS, [*metrics.f1_by_threshold.values()], labels, **titles), folder / "f1.png")
-        _save(_confusion(confusion, [*map(_short, per_class)]), folder / "confusion.png")

@@ -1,47 +1,47 @@
 """A checkpoint's detections in image files."""
 
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import cv2
 import numpy as np
 import torch
 
-from steelblocks.harness import console
 from steelblocks.harness.checkpoint import Checkpoint
 from steelblocks.harness.data.pairing import find_files
+from steelblocks.harness.decoder import SUFFIXES, read_picture
 from steelblocks.harness.detect import Detections, Finder
-from steelblocks.harness.images import SUFFIXES, fit, read_image, white_level
+from steelblocks.harness.images import fit
 
 
 @dataclass
 class Prediction:
-    """`detections` is None if the file could not be read, and `error` then says why."""
+    """`detections` is None if the file could not be read, and `error` then says why.
+
+    `pixel_max` was taken as white. It is `guessed` if neither the file nor the checkpoint gave it.
+    """
 
     path: Path
     detections: Detections | None = None
     error: str = ""
     pixel_max: int = 255
+    guessed: bool = False
 
 
 def list_images(places: Sequence[Path]) -> list[Path]:
-    """Files as they are named, and the images under folders."""
-    paths = []
-    for place in places:
-        found = [path for path in find_files([place]) if path.suffix.lower() in SUFFIXES] if place.is_dir() else [place]
-        if not found:
-            raise ValueError(f"{place}: found no images ({', '.join(SUFFIXES)})")
-        paths += found
-    return paths
+    """Files as they are named, and the images under folders. A folder that cannot be listed is kept, for its error."""
+    return [path for place in places for path in (_images_under(place) if os.path.isdir(place) else [place])]
 
 
-def pixel_max_for(checkpoint: Checkpoint, path: Path, level: int) -> int:
-    """The checkpoint's, unless that would turn part of the image to plain white."""
-    if level > checkpoint.pixel_max:
-        known = f"the model was trained on values up to {checkpoint.pixel_max}"
-        console.say(f"warning: {path}: {known}, and this image passes that; {level} is taken as white")
-    return max(level, checkpoint.pixel_max)
+def _images_under(folder: Path) -> list[Path]:
+    errors = list[OSError]()
+    images = [path for path in find_files([folder], errors.append) if path.suffix.lower() in SUFFIXES]
+    if not images and not errors:
+        raise ValueError(f"{folder}: found no images ({', '.join(SUFFIXES)})")
+    return images + [Path(error.filename) for error in errors]
 
 
 def predict(
@@ -52,12 +52,15 @@ def predict(
 
     def prepare(path: Path) -> tuple[Prediction, tuple[np.ndarray, tuple[int, int]] | None]:
         try:
-            image = read_image(path)
+            picture = read_picture(path)
+            white, (height, width) = picture.white_level(checkpoint.pixel_max), picture.pixels.shape[:2]
+            fitted = fit(picture.pixels, finder.image_size, finder.channels, white)
         except ValueError as error:
             return Prediction(path, error=str(error)), None
-        pixel_max = pixel_max_for(checkpoint, path, white_level(image))
-        fitted = fit(image, finder.image_size, finder.channels, pixel_max)
-        return Prediction(path, pixel_max=pixel_max), (fitted, (image.shape[1], image.shape[0]))
+        except (MemoryError, cv2.error):
+            return Prediction(path, error="there is not enough memory for it"), None
+        guessed = not picture.stated_white and white != checkpoint.pixel_max
+        return Prediction(path, pixel_max=white, guessed=guessed), (fitted, (width, height))
 
     step = finder.batch_size
     with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:

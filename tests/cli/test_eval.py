@@ -1,4 +1,10 @@
+import json
+import shutil
+
+import numpy as np
+
 from tests.cli.commands import command
+from tests.harness.sets import put, voc_text
 
 
 def test_eval_says_what_it_scores_and_spares_a_runs_pictures(data, finished, capsys, fails):
@@ -7,3 +13,41 @@ def test_eval_says_what_it_scores_and_spares_a_runs_pictures(data, finished, cap
     assert "2 of 8 labelled images (--split val)" in capsys.readouterr().err
     fails("holds a run's own pictures", *words, "--split all --plots", finished)
     assert (finished / "f1.png").read_bytes() == before
+
+
+def scores(capsys, *words):
+    capsys.readouterr()
+    assert command("eval", *words, "--json --device cpu") == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_trained_images_are_never_scored_as_validation_images(tmp_path, finished, data, capsys, fails):
+    root, weights = shutil.copytree(data, tmp_path / "data"), ("--weights", finished / "last.safetensors")
+    (root / "images" / "0.png").rename(root / "images" / "renamed.png")
+    (root / "xml" / "0.xml").rename(root / "xml" / "renamed.xml")
+    put(root / "ImageSets" / "Main" / "val.txt", "renamed\n1\n6\n")
+    put(root / "ImageSets" / "Main" / "test.txt", "2\n")
+    summary = scores(capsys, root, *weights)
+    assert (summary["images"], summary["trained_images"]) == (1, 2)
+    fails("trained on every image of the test split", "eval", root, *weights, "--split test")
+
+
+def test_clean_images_alone_give_a_rate_of_false_alarms(tmp_path, capsys):
+    for seed in range(2):
+        put(tmp_path / "clean" / f"{seed}.png", np.random.default_rng(seed).normal(228, 2, (200, 200)).astype(np.uint8))
+    summary = scores(
+        capsys, tmp_path / "clean", "--weights neu-det --split all --unlabelled clean --plots", tmp_path / "p"
+    )
+    assert (summary["clean_images"], summary["map50"]) == (2, None)
+    assert summary["false_alarms_per_1000_clean"] == 500 * summary["false_alarms"] > 0
+
+
+def test_a_hot_pixel_changes_no_score_and_the_white_level_does(tmp_path, capsys):
+    image = np.full((200, 200), 80 * 16, np.uint16)
+    image[20:185, 118:123] = 115 * 16
+    put(tmp_path / "a.xml", voc_text([("scratches", 111, 17, 130, 188)], (200, 200)))
+    words = put(tmp_path / "a.png", image).parent, "--weights neu-det --split all"
+    before = scores(capsys, *words)["map50"]
+    image[0, 0] = 65535
+    put(tmp_path / "a.png", image)
+    assert scores(capsys, *words)["map50"] == before > scores(capsys, *words, "--white-level 65535")["map50"]

@@ -19,6 +19,7 @@ def test_the_file_is_small_and_holds_nothing_of_its_run():
     shipped = read_checkpoint("neu-det", training_tensors=True)
     assert weights.FILE.stat().st_size <= 8_000_000
     assert shipped.classes == ["crazing", "inclusion", "patches", "pitted_surface", "rolled-in_scale", "scratches"]
+    assert len(shipped.trained_on) == 1439  # of 1,440 files, two of which are one picture
     assert (shipped.training, shipped.training_tensors) == ({}, {})
 
 
@@ -56,4 +57,5 @@ def test_it_scores_what_its_card_says(real_data, capsys):
     output = capsys.readouterr()
     assert "trained on four fifths of NEU-DET" in output.err
     scores = json.loads(output.out)
+    assert (scores["images"], scores["trained_images"]) == (180, 0)
     assert (scores["map50"], scores["map50_95"]) == pytest.approx([*map(float, row)], abs=0.002)

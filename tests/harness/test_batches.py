@@ -1,5 +1,7 @@
 import colorsys
+import copy
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -70,6 +72,24 @@ def test_batches_do_not_depend_on_workers_the_cache_or_the_first_epoch(samples, 
     assert [batch.total for batch in whole] == [4, 3] * 3
     torch.testing.assert_close(rest, whole[2:], rtol=0, atol=0)
     assert not torch.equal(whole[0].pixels, whole[2].pixels)
+
+
+def test_a_worker_that_is_not_forked_shares_the_cache(samples):
+    images = FittedImages(samples, 64, 3, 255)
+    before, sent = [image.copy() for image in images.kept], copy.copy(images)  # by the state that a worker is sent
+    for index, image in enumerate(before):
+        np.testing.assert_array_equal(sent[index], image)
+        assert np.shares_memory(sent[index], images[index])
+    assert not any(isinstance(item, np.ndarray) for item in images.__getstate__()["kept"])
+
+
+def test_opencv_has_its_threads_back_after_training(samples):
+    before = cv2.getNumThreads()
+    cv2.setNumThreads(3)
+    list(TrainingBatches(FittedImages(samples, 64, 3, 255), Recipe(epochs=1, image_size=64)).stream(0, 0, False))
+    after = cv2.getNumThreads()
+    cv2.setNumThreads(before)
+    assert after == 3
 
 
 def test_an_epoch_shows_each_image_once_and_no_process_goes_without(samples):

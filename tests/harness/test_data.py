@@ -126,10 +126,10 @@ def test_a_polygon_gives_its_box(tmp_path):
         ("YOLO", "labels/train/0.txt", "0 0.5 0.5 0.2 0.2 0.9", "6 fields"),
         ("YOLO", "labels/train/0.txt", "2 0.5 0.5 0.2 0.2", "unknown class 2"),
         ("YOLO", "labels/train/0.txt", "0 0.5 0.5 0.2 0.2".encode("utf-16"), "not UTF-8"),
-        ("YOLO", "labels/train/0.txt", "0 0.5 0.5 0 0.2", "no area"),
+        ("YOLO", "labels/train/0.txt", "0 0.5 0.5 0 0", "no area"),
         ("YOLO", "labels/train/0.txt", "0 0.5 0.5 0.2 0.2\n" * 10_001, "limit of 10,000"),
         ("VOC", "xml/0.xml", voc_text(picture(0)[1])[:-20], "line"),
-        ("VOC", "xml/0.xml", voc_text(picture(0)[1]).replace("ymax", "bottom"), "ymax of object 1 is missing"),
+        ("VOC", "xml/0.xml", voc_text(picture(0)[1]).replace("ymax", "bottom"), "object 1: ymax is missing"),
         ("VOC", "xml/0.xml", voc_text(picture(0)[1], (HEIGHT, WIDTH)), "no EXIF rotation"),
         ("VOC", "xml/0.xml", voc_text([("pit", -0.9, -0.9, 0.5, 0.5)]), "not fractions"),
         ("VOC", "more/0.xml", voc_text(picture(1)[1]), "other boxes"),
@@ -147,7 +147,7 @@ def test_what_cannot_be_trusted_is_named_and_left_out(tmp_path, format, file, co
 def test_an_oversized_label_file_is_not_read(tmp_path):
     with (write_set(tmp_path) / "xml" / "0.xml").open("r+b") as file:
         file.truncate(2**33)
-    assert "over the limit of 64 MiB" in contents(tmp_path)[1][0]
+    assert "over the limit of 256 MiB" in contents(tmp_path)[1][0]
 
 
 @pytest.mark.parametrize(
@@ -175,14 +175,14 @@ def test_another_programs_broken_yaml_does_not_stop_the_reader(tmp_path):
 def test_coco_as_roboflow_writes_it(tmp_path):
     content = coco_content({"0.png": picture(0)[1], "1.png": []})
     content["categories"] = [{"id": 0, "name": "all"}, *(c | {"supercategory": "all"} for c in content["categories"])]
-    content["annotations"] += [content["annotations"][0] | {"iscrowd": 1}, content["annotations"][0] | {"image_id": 9}]
+    content["annotations"] += [content["annotations"][0] | {"image_id": 9}]
     for seed in range(2):
         put(tmp_path / "valid" / f"{seed}.png", picture(seed)[0])
     put(tmp_path / "valid" / "_annotations.coco.json", json.dumps(content))
     dataset = read_dataset(tmp_path)
     assert dataset.classes == ["pit", "scratch"]
     assert [boxes_of(dataset, sample) for sample in dataset.splits["val"]] == [picture(0)[1], []]
-    assert kinds(dataset) == {"crowd region": 1, "orphan label": 1}
+    assert kinds(dataset) == {"orphan label": 1}
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -200,7 +200,9 @@ def test_boxes_cover_the_same_marks_under_exif_rotation_and_trailing_bytes(tmp_p
         return "scratch", columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
 
     put(tmp_path / "a.xml", voc_text([mark(seen)], seen.shape[::-1]))
-    assert contents(tmp_path) == ({"train": {"a": [mark(read_image(path))]}, "val": {}, "test": {}}, [])
+    splits, problems = contents(tmp_path)
+    assert splits["train"] == {"a": [mark(read_image(path))]}
+    assert ["turned image" in problem for problem in problems] == [True] * (orientation in (2, 3, 4))
     assert path.read_bytes() == before
 
 

@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 from steelblocks.harness.data import Sample
 from steelblocks.harness.detect import Detections
-from steelblocks.harness.metrics import confusion_matrix, measure
+from steelblocks.harness.metrics import SCORES, confusion_matrix, measure
 
 A, B = [0, 0, 10, 10], [20, 20, 40, 30]
 
@@ -33,25 +31,59 @@ def found(*rows):
 def test_known_scores(samples, detections, ap50, precision, recall):
     summary = measure(samples, detections, ["a", "absent"]).summary
     assert [summary[key] for key in ("map50", "precision", "recall")] == pytest.approx([ap50, precision, recall])
-    assert summary["per_class"]["absent"] == {"boxes": 0} | dict.fromkeys(("precision", "recall", "map50", "map50_95"))
+    assert [summary["per_class"]["absent"][key] for key in ("boxes", *SCORES)] == [0, None, None, None, None]
 
 
-def test_scores_equal_a_plain_run_of_pycocotools():
+def test_a_thousand_boxes_found_exactly_score_one():
+    boxes = [[10 * i, 0, 10 * i + 8, 8, 0] for i in range(1000)]
+    summary = measure([truth(*boxes)], [found(*([*box, 0.9] for box in boxes))], ["pit"]).summary
+    assert [summary[key] for key in SCORES] == [1, 1, 1, 1]
+
+
+def test_a_class_with_nothing_over_the_threshold_has_no_precision():
+    detections = found([*A, 0, 0.9], [*B, 0, 0.5], [*A, 1, 0.1])
+    summary = measure([truth([*A, 0], [*B, 1])], [detections], "ab").summary
+    assert summary["threshold"] > 0.5
+    assert summary["per_class"]["b"]["precision"] == 0
+    assert summary["precision"] <= 0.5
+
+
+@pytest.mark.parametrize("defects", [0, 1])
+def test_false_alarms_are_counted_by_class_and_for_clean_images(defects):
+    samples = [truth()] * 4 + [truth([*A, 0])] * defects
+    detections = [found([*A, 1, 0.95], [*B, 1, 0.9]), found([*A, 0, 0.01]), found(), found()]
+    detections += [found([*B, 1, 0.9], [*A, 0, 0.8])] * defects
+    summary = measure(samples, detections, "ab").summary
+    rows = [summary, *summary["per_class"].values()]
+    assert [row["false_alarms"] for row in rows] == [2 + defects, 0, 2 + defects]
+    assert [row["false_alarms_per_1000_clean"] for row in rows] == [500, 0, 500]
+    assert (summary["clean_images"], summary["map50"]) == (4, 1 if defects else None)
+
+
+@pytest.mark.parametrize("spread", [4, 50], ids=["overlapping", "apart"])
+@pytest.mark.parametrize("crowds", [(), (2,)], ids=["single", "crowds"])
+def test_scores_equal_a_plain_run_of_pycocotools(spread, crowds):
+    COCO, COCOeval = pytest.importorskip("pycocotools.coco").COCO, pytest.importorskip("pycocotools.cocoeval").COCOeval
     rng, samples, detections, boxes, results = np.random.default_rng(0), [], [], [], []
     for image in range(8):
-        sized = np.hstack([rng.uniform(0, 50, (image % 4, 2)), rng.uniform(10, 50, (image % 4, 2))]).round()
+        sized = np.hstack([rng.uniform(0, spread, (2 * image, 2)), 20 + rng.uniform(0, spread, (2 * image, 2))]).round()
         labels = rng.choice([0, 2, 3], len(sized))
         samples.append(truth(*([x, y, x + w, y + h, c] for (x, y, w, h), c in zip(sized, labels, strict=True))))
+        samples[-1].crowds = crowds * (image > 1)
         guesses = [
-            (box + rng.normal(0, 2, 4), c, rng.random()) for box, c in zip(sized, labels, strict=True) for _ in "ab"
+            (box + rng.normal(0, 2, 4), c, round(rng.random(), 1))
+            for box, c in zip(sized, labels, strict=True)
+            for _ in "ab"
         ]
         guesses += [(rng.uniform(10, 40, 4), rng.integers(4), rng.random() / 2) for _ in range(5)]
         detections.append(found(*([x, y, x + w, y + h, c, score] for (x, y, w, h), c, score in guesses)))
-        boxes += [(image, c, box) for box, c in zip(sized, labels, strict=True)]
+        boxes += [
+            (image, c, box, i in samples[-1].crowds) for i, (box, c) in enumerate(zip(sized, labels, strict=True))
+        ]
         results += [{"image_id": image, "category_id": c, "bbox": list(box), "score": s} for box, c, s in guesses]
     coco = COCO()
     entries = [
-        {"image_id": i, "category_id": c, "bbox": list(b), "area": b[2] * b[3], "iscrowd": 0} for i, c, b in boxes
+        {"image_id": i, "category_id": c, "bbox": list(b), "area": b[2] * b[3], "iscrowd": k} for i, c, b, k in boxes
     ]
     coco.dataset = {
         "info": {},

@@ -2,19 +2,24 @@
 
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from steelblocks.harness.inputs import check_file
+
 MAX_FILE_MIB = 64
 MAX_BOXES = 10_000  # in one image
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError)  # what content of another shape raises
 
 
 class Box(NamedTuple):
     where: str
     name: str
     edges: Sequence[float]  # x1, y1, x2, y2
+    crowd: bool = False
 
 
 @dataclass(eq=False)
@@ -25,6 +30,7 @@ class Annotation:
         hints: Names of folders or files that tell its image from others of that name, the surest first.
         size: The width and height that the edges are measured in, if stated. None where they are fractions.
         error: Why it cannot be used.
+        subset: A name that may say which split its image is in.
     """
 
     path: Path
@@ -33,12 +39,40 @@ class Annotation:
     size: tuple[float, float] | None = (0, 0)
     boxes: list[Box] = field(default_factory=list)
     error: str = ""
+    subset: str = ""
+
+    @contextmanager
+    def reading(self, part: str) -> Iterator[Callable[..., None]]:
+        """Gives a function that adds a box. If the part is malformed the image is lost, rather than one defect."""
+
+        def add(name: Any, edges: Sequence[float], crowd: bool = False) -> None:
+            self.boxes.append(Box(f"{self.path}: {part}", class_name(name, "its class"), edges, crowd))
+
+        try:
+            yield add
+        except MALFORMED as error:
+            self.error = self.error or f"{part}: {cause_of(error)}"
+
+
+@dataclass
+class Labels:
+    """What a file, or a whole data set, holds in one format. `splits` has each one's folders and list files."""
+
+    format: str
+    annotations: list[Annotation] = field(default_factory=list)
+    classes: list[str] = field(default_factory=list)
+    splits: dict[str, list[Path]] = field(default_factory=dict)
+
+
+def cause_of(error: Exception) -> str:
+    if isinstance(error, UnicodeError):
+        return "it is not UTF-8 text; save it as UTF-8"
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error)
 
 
 def read_bytes(path: Path, limit_mib: int = MAX_FILE_MIB) -> bytes:
+    check_file(path, limit_mib)
     try:
-        if path.stat().st_size > limit_mib * 2**20:
-            raise ValueError(f"the file is over the limit of {limit_mib} MiB")
         return path.read_bytes()
     except OSError as error:
         raise ValueError(error.strerror) from error
@@ -49,7 +83,7 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     try:
         lines = read_bytes(path).decode("utf-8-sig").splitlines()
     except UnicodeDecodeError as error:
-        raise ValueError("it is not UTF-8 text; save it as UTF-8") from error
+        raise ValueError(cause_of(error)) from error
     return [(index, line.strip()) for index, line in enumerate(lines, 1) if line.strip()]
 
 

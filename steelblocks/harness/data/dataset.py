@@ -1,7 +1,8 @@
 """The form that every data set is read into."""
 
 import hashlib
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,15 @@ class Problem:
         return f"{self.where}: {self.kind}: {self.detail}"
 
 
+def digest_of(image: np.ndarray) -> bytes:
+    return hashlib.sha256(image.data).digest() + str(image.shape).encode()
+
+
+def key_of(digest: bytes) -> str:
+    """As a checkpoint stores it."""
+    return digest[:8].hex()
+
+
 @dataclass(eq=False)
 class Sample:
     """A labelled image. With no boxes, it is known to be clean.
@@ -27,7 +37,8 @@ class Sample:
         boxes: N×4 of x1, y1, x2, y2: the boxes' outer edges, in pixels of the upright image.
         labels: N indices into the data set's classes.
         digest: A hash of the pixels.
-        white_level: As `images.white_level` gives it.
+        white_level: As `Picture.white_level` gives it for this image alone.
+        crowds: The indices of boxes that hold many objects. They are trained on, and are ignored in scoring.
     """
 
     path: Path
@@ -37,6 +48,7 @@ class Sample:
     labels: np.ndarray
     digest: bytes
     white_level: int
+    crowds: tuple[int, ...] = ()
 
 
 @dataclass
@@ -45,7 +57,7 @@ class Dataset:
     Attributes:
         folders: Those that were searched.
         image_count: Of the image files found, with those that were left out.
-        splits: "train", "val" and "test"; any may be empty.
+        splits: "train", "val" and "test"; any may be empty. Training has a sample as often as its list does.
     """
 
     folders: list[Path]
@@ -55,6 +67,25 @@ class Dataset:
     samples: list[Sample]
     splits: dict[str, list[Sample]]
     problems: list[Problem]
+
+    @property
+    def root(self) -> Path:
+        return Path(os.path.commonpath(self.folders))
+
+    def white_level(self, stored: int = 255) -> int:
+        """The sensor's: the highest of the 16-bit images', but for a stray few. 255 if there are none.
+
+        Args:
+            stored: That of the weights to fine-tune. It stands if these images are only a dimmer batch.
+        """
+        levels = sorted(sample.white_level for sample in self.samples if sample.white_level > 255)
+        strays = (len(levels) > 2) + len(levels) // 200
+        level = levels[-1 - strays] if levels else stored
+        return stored if stored // 4 <= level <= stored else level
+
+    def without_repeats(self) -> "Dataset":
+        """As the runs of release 0.1 trained on it."""
+        return replace(self, splits={name: list(dict.fromkeys(samples)) for name, samples in self.splits.items()})
 
     def split(self, name: str) -> list[Sample]:
         if not self.splits[name]:

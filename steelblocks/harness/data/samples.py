@@ -1,14 +1,13 @@
 """Holding an annotation against its image."""
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from steelblocks.harness.data.annotation import MAX_BOXES, Annotation
-from steelblocks.harness.data.dataset import Problem, Sample
-from steelblocks.harness.images import read_image, read_orientation, white_level
+from steelblocks.harness.data.dataset import Problem, Sample, digest_of
+from steelblocks.harness.decoder import read_picture
 
 _ROUNDING = 1e-3  # of a side: a box may pass the edge by this much without a report
 
@@ -21,10 +20,10 @@ def make_sample(path: Path, annotation: Annotation, labels: Mapping[str, int]) -
     if error:
         return None, [Problem(annotation.path, "unreadable labels", f"{error}; {path.name} is left out")]
     try:
-        image = read_image(path)
+        picture = read_picture(path)
     except ValueError as cause:
         return None, [Problem(path, "unreadable image", f"{cause}; it is left out")]
-    height, width = image.shape[:2]
+    height, width = picture.pixels.shape[:2]
     problems = []
     stated = (1, 1) if annotation.size is None else annotation.size if min(annotation.size) > 0 else (width, height)
     edges = np.array([box.edges for box in annotation.boxes], np.float64).reshape(-1, 4) / np.tile(stated, 2)
@@ -32,24 +31,30 @@ def make_sample(path: Path, annotation: Annotation, labels: Mapping[str, int]) -
         sizes = f"it says {stated[0]:g}×{stated[1]:g}, and {path.name} is {width}×{height}"
         if stated != (height, width):
             problems.append(Problem(annotation.path, "size differs", f"{sizes}; the boxes are scaled with the image"))
-        elif (orientation := read_orientation(path)) in (5, 6, 7, 8):
-            edges = _turn_upright(edges, orientation)
+        elif picture.orientation > 4:
+            edges = _turn_upright(edges, picture.orientation)
         else:
             return None, [
                 Problem(annotation.path, "unreadable labels", f"{sizes}, with no EXIF rotation; it is left out")
             ]
+    told = picture.orientation > 4 and width != height and annotation.size in ((width, height), (height, width))
+    if picture.orientation > 1 and annotation.boxes and not told:
+        detail = "its label does not show whether the EXIF turn was applied; the boxes are taken as drawn upright"
+        problems.append(Problem(path, "turned image", detail))
 
-    kept: dict[tuple[float, ...], None] = {}
+    kept: dict[tuple[float, ...], bool] = {}
     for box, (x1, y1, x2, y2) in zip(annotation.boxes, edges.tolist(), strict=True):
         ordered = min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)
         left, top, right, bottom = (min(max(edge, 0.0), 1.0) for edge in ordered)
+        if (x1 == x2) != (y1 == y2) and min(ordered[2:]) >= 0 and max(ordered[:2]) <= 1:  # a hairline, drawn as a line
+            (left, right), (top, bottom) = _widen(left, right, 1 / width), _widen(top, bottom, 1 / height)
         row = (labels[box.name], left * width, top * height, right * width, bottom * height)
         if right <= left or bottom <= top:
             problems.append(Problem(box.where, "bad box", "clipped to the image it has no area, and is left out"))
         elif row in kept:
             problems.append(Problem(box.where, "duplicate box", "it counts once"))
         else:
-            kept[row] = None
+            kept[row] = box.crowd
             if min(ordered) < -_ROUNDING or max(ordered) > 1 + _ROUNDING:
                 problems.append(Problem(box.where, "bad box", "it reaches outside the image, and is clipped"))
             if x1 > x2 or y1 > y2:
@@ -57,8 +62,13 @@ def make_sample(path: Path, annotation: Annotation, labels: Mapping[str, int]) -
     if annotation.boxes and not kept:
         return None, [*problems, Problem(path, "unlabelled image", "none of its boxes is usable; it is left out")]
     rows = np.array(list(kept), np.float32).reshape(-1, 5)
-    digest = hashlib.sha256(image.data).digest() + str(image.shape).encode()
-    return Sample(path, width, height, rows[:, 1:], rows[:, 0].astype(np.int64), digest, white_level(image)), problems
+    crowds = tuple(index for index, crowd in enumerate(kept.values()) if crowd)
+    labelled = rows[:, 1:], rows[:, 0].astype(np.int64)
+    return Sample(path, width, height, *labelled, digest_of(picture.pixels), picture.white_level(), crowds), problems
+
+
+def _widen(low: float, high: float, pixel: float) -> tuple[float, float]:
+    return (low, high) if high > low else (min(low, 1 - pixel), min(low + pixel, 1))
 
 
 def _turn_upright(edges: np.ndarray, orientation: int) -> np.ndarray:

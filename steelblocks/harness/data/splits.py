@@ -55,19 +55,20 @@ def find_lists(files: Iterable[Path], problems: list[Problem]) -> dict[str, list
     return lists
 
 
-def _listed_images(place: Path, images: list[Path], index: ImageIndex, problems: list[Problem]) -> list[Path]:
-    """The images in a folder, or those that a list names by their stems or by paths that may be long dead."""
+def _listed_images(place: Path, images: list[Path], index: ImageIndex, problems: list[Problem]) -> Counter[Path]:
+    """The images in a folder, or how often a list names each, by its stem or by a path that may be long dead."""
     if place.is_dir():
-        return [path for path in images if path.parts[: len(place.parts)] == place.parts]
+        return Counter(path for path in images if path.parts[: len(place.parts)] == place.parts)
     try:
         lines = read_lines(place)
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from error
-    found, missing = [], []
+    found, missing, repeats = Counter[Path](), [], Counter(text for _, text in lines)
     for line, text in lines:
         entry = PureWindowsPath(text.strip('"'))
         if matches := index.find(entry.name, hints=[*reversed(entry.parts), place.stem]):
-            found += matches
+            for match in matches:
+                found[match] = max(found[match], repeats[text] if len(matches) == 1 else 1)
         else:
             missing.append(f"line {line}, {text!r:.100}")
     if missing:
@@ -77,26 +78,28 @@ def _listed_images(place: Path, images: list[Path], index: ImageIndex, problems:
 
 def from_places(
     places: dict[str, list[Path]], images: list[Path], index: ImageIndex, problems: list[Problem]
-) -> dict[str, set[Path]]:
+) -> dict[str, Counter[Path]]:
     """Each split's images, from its folders and lists."""
-    given = {
-        name: {image for place in entries for image in _listed_images(place, images, index, problems)}
-        for name, entries in places.items()
-    }
+    given = {name: Counter[Path]() for name in places}
+    for name, entries in places.items():
+        for place in entries:
+            given[name] |= _listed_images(place, images, index, problems)
     if "trainval" in given:
-        given["train"] = given.pop("trainval") - given.get("val", set())
+        given["train"] = Counter(
+            {path: n for path, n in given.pop("trainval").items() if path not in given.get("val", ())}
+        )
     return given
 
 
-def from_names(root: Path, images: dict[Path, str]) -> dict[str, set[Path]]:
+def from_names(root: Path, images: dict[Path, str]) -> dict[str, Counter[Path]]:
     """Each split's images, by the names of their folders below `root`, and by the name that each comes with."""
     # A folder that holds every image divides nothing, so `line test 3` is not taken for a split.
     shared = Path(os.path.commonpath([path.parent for path in images])).parts[len(root.parts) :]
     outer = [name for name in shared if name.lower().rstrip("0123456789") in SPLIT_NAMES]
-    given = defaultdict(set)
+    given: dict[str, Counter[Path]] = defaultdict(Counter)
     for path, name in images.items():
         if split := _split_named_in([*outer, *path.parts[len(root.parts) + len(shared) : -1], name]):
-            given[split].add(path)
+            given[split][path] = 1
     return given
 
 
@@ -136,7 +139,15 @@ def deal(samples: list[Sample], names: list[str]) -> dict[str, list[Sample]]:
     return {name: [sample for sample in samples if dealt[sample] == name] for name in names}
 
 
-def complete(samples: list[Sample], given: dict[str, set[Path]], problems: list[Problem]) -> dict[str, list[Sample]]:
+def set_aside(train: list[Sample], problems: list[Problem]) -> dict[str, list[Sample]]:
+    detail = "a ninth of the training images is set aside as one"
+    problems.append(Problem(train[0].path.parent, "no validation split", detail))
+    return deal(list(dict.fromkeys(train)), ["train", "val", *["train"] * 7])
+
+
+def complete(
+    samples: list[Sample], given: dict[str, Counter[Path]], problems: list[Problem]
+) -> dict[str, list[Sample]]:
     """The splits as given; 8:1:1 where none are, and a ninth of training for validation where that one is not."""
     covered = sum(any(sample.path in paths for paths in given.values()) for sample in samples)
     if covered < len(samples) / 2 and (stale := [problem for problem in problems if problem.kind == "missing image"]):
@@ -149,10 +160,8 @@ def complete(samples: list[Sample], given: dict[str, set[Path]], problems: list[
     used = {sample for members in splits.values() for sample in members}
     problems += [Problem(s.path, "in no split", "the image is left out") for s in samples if s not in used]
     if splits["train"] and not splits["val"]:
-        folder = splits["train"][0].path.parent
-        problems.append(Problem(folder, "no validation split", "a ninth of the training images is set aside as one"))
-        splits |= deal(splits["train"], ["train", "val", *["train"] * 7])
-    return splits
+        splits |= set_aside(splits["train"], problems)
+    return splits | {"train": [sample for sample in splits["train"] for _ in range(given["train"][sample.path])]}
 
 
 def find_repeats(splits: dict[str, list[Sample]]) -> list[Problem]:

@@ -1,37 +1,39 @@
-"""Pascal VOC: one XML file an image, with 1-based, inclusive pixel coordinates."""
+"""Pascal VOC: one XML file an image, with 1-based, inclusive pixel coordinates; and what tools have added to it."""
 
-import codecs
+import math
 from pathlib import Path, PureWindowsPath
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
 
-from steelblocks.harness.data.annotation import Annotation, Box, class_name, number, read_bytes
+from steelblocks.harness.data.annotation import Annotation, Labels, number
+from steelblocks.harness.data.shapes import Edges, around_points, around_rectangle
 
 
-def read_voc(path: Path) -> Annotation | None:
-    """None for XML of another kind."""
-    annotation = Annotation(path, [path.name])
-    try:
-        root = ElementTree.fromstring(read_bytes(path).removeprefix(codecs.BOM_UTF8).lstrip())
-        for element in root.iter():
-            element.tag = element.tag.rpartition("}")[2].lower()
-        if root.tag != "annotation":
-            return None
-        filename, folder = (PureWindowsPath(root.findtext(tag, "").strip()).name for tag in ("filename", "folder"))
-        annotation.image_names.append(filename)
-        annotation.hints = [folder, filename]
-        width, height = (number(root.findtext(f"size/{side}") or 0, side) for side in ("width", "height"))
-        annotation.size = width, height
-        for index, item in enumerate(root.iter("object"), 1):
-            name = class_name(item.findtext("name"), f"object {index}")
-            if len(item.findall("bndbox")) != 1:
-                raise ValueError(f"object {index} must have one bndbox")
-            tags = ("xmin", "ymin", "xmax", "ymax")
-            x1, y1, x2, y2 = (number(item.findtext(f"bndbox/{tag}"), f"{tag} of object {index}") for tag in tags)
-            if max(x2, y2) <= 1 and any(0 < edge < 1 for edge in (x1, y1, x2, y2)):
-                raise ValueError(f"object {index} ends at {x2:g}, {y2:g}; expected pixels, and not fractions")
-            # Many tools write 0 for the image's edge.
-            x1, y1 = (max(low - 1, min(low, 0)) for low in (x1, y1))
-            annotation.boxes.append(Box(f"{path}: object {index}", name, (x1, y1, x2, y2)))
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
-        annotation.error = str(error)
-    return annotation
+def read_voc(path: Path, root: Element) -> Labels:
+    filename, folder = (PureWindowsPath(root.findtext(tag, "").strip()).name for tag in ("filename", "folder"))
+    width, height = (number(root.findtext(f"size/{side}") or 0, side) for side in ("width", "height"))
+    annotation = Annotation(path, [path.name, filename], [folder, filename], (width, height))
+    for index, item in enumerate(root.iter("object"), 1):
+        if item.findtext("deleted", "").strip() != "1":
+            with annotation.reading(f"object {index}") as add:
+                add(item.findtext("name"), _edges(item))
+    return Labels("VOC", [annotation])
+
+
+def _edges(item: Element) -> Edges:
+    def values(parent: str, tags: str) -> list[float]:
+        return [number(item.findtext(f"{parent}/{tag}"), tag) for tag in tags.split()]
+
+    if item.find("robndbox") is not None:  # roLabelImg's
+        x, y, width, height, angle = values("robndbox", "cx cy w h angle")
+        return around_rectangle((x - width / 2, y - height / 2, x + width / 2, y + height / 2), math.degrees(angle))
+    boxes, points = item.findall("bndbox") or item.findall("segm/box"), item.findall("polygon/pt")
+    if points and not boxes:  # LabelMe's XML, as `segm` is
+        return around_points((point.findtext("x"), point.findtext("y")) for point in points)
+    if len(boxes) != 1:
+        raise ValueError("it must have one bndbox")
+    x1, y1, x2, y2 = (number(boxes[0].findtext(tag), tag) for tag in ("xmin", "ymin", "xmax", "ymax"))
+    if max(x2, y2) <= 1 and any(0 < edge < 1 for edge in (x1, y1, x2, y2)):
+        raise ValueError(f"it ends at {x2:g}, {y2:g}; expected pixels, and not fractions")
+    x1, y1 = (max(low - 1, min(low, 0)) for low in (x1, y1))  # many tools write 0 for the image's edge
+    angle = item.findtext("attributes/attribute[name='rotation']/value")  # CVAT's
+    return around_rectangle((x1, y1, x2, y2), number(angle or 0, "rotation"))

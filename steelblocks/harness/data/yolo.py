@@ -12,12 +12,15 @@ from steelblocks.harness.data.annotation import Annotation, Box, class_name, num
 from steelblocks.harness.data.dataset import Problem
 from steelblocks.harness.data.splits import SPLIT_NAMES
 
+MAX_CLASSES = 10_000
+
 
 @dataclass
 class Description:
-    """A data set's YAML. `splits` holds each split's folders and list files."""
+    """A data set's YAML. `classes` is empty if it gives only their `count`. `splits` holds folders and list files."""
 
     classes: list[str]
+    count: int
     splits: dict[str, list[Path]]
 
 
@@ -27,21 +30,24 @@ def read_description(path: Path, problems: list[Problem]) -> Description | None:
     try:
         # This loader builds only strings, lists and dicts, so the classes `no` and `010` keep their names.
         content = yaml.load(text := read_bytes(path), yaml.BaseLoader)
-        if not isinstance(content, dict) or "names" not in content:
+        if not isinstance(content, dict):
+            return None
+        parts = sorted(key for key in content if key.lower() in SPLIT_NAMES)  # CVAT writes `Train`
+        if "names" not in content and not ("nc" in content and parts):
             return None
         if "kpt_shape" in content:
             raise ValueError("it describes key points, whose rows would be misread as polygons; export boxes alone")
-        description = Description(_classes(content), {})
-        for key in sorted(content.keys() & SPLIT_NAMES.keys()):
+        description = Description(*_classes(content), {})
+        for key in parts:
             for entry in content[key] if isinstance(content[key], list) else [content[key]]:
                 if entry in ("", "null", "~"):
                     continue
                 if place := _locate(path.parent, content.get("path", ""), entry):
-                    description.splits.setdefault(SPLIT_NAMES[key], []).append(place)
+                    description.splits.setdefault(SPLIT_NAMES[key.lower()], []).append(place)
                 else:
                     problems.append(Problem(path, "missing folder", f"{key} names {entry}, which is not there"))
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
-        if text and b"names" not in text:
+        if text and b"names" not in text and b"nc:" not in text:
             return None
         undecodable = isinstance(error, yaml.reader.ReaderError)
         cause = "it is not UTF-8 text; save it as UTF-8" if undecodable else " ".join(str(error).split())
@@ -49,7 +55,11 @@ def read_description(path: Path, problems: list[Problem]) -> Description | None:
     return description
 
 
-def _classes(content: dict[str, Any]) -> list[str]:
+def _classes(content: dict[str, Any]) -> tuple[list[str], int]:
+    if "names" not in content:
+        if (count := number(content["nc"], "nc")) not in range(1, MAX_CLASSES + 1):
+            raise ValueError(f"nc must be a whole number from 1 to {MAX_CLASSES:,}")
+        return [], int(count)
     names = content["names"]
     if isinstance(names, dict):
         if names.keys() != {str(index) for index in range(len(names))}:
@@ -59,7 +69,7 @@ def _classes(content: dict[str, Any]) -> list[str]:
         raise ValueError("names must list the classes")
     if number(content.get("nc", len(names)), "nc") != len(names):
         raise ValueError(f"nc is {content['nc']}, but there are {len(names)} names")
-    return [class_name(name, f"class {index}") for index, name in enumerate(names)]
+    return [class_name(name, f"class {index}") for index, name in enumerate(names)], len(names)
 
 
 def _locate(home: Path, base: str, entry: str) -> Path | None:

@@ -1,0 +1,70 @@
+"""The pictures that a checkpoint was trained on, which must never be scored as validation or test images."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Set
+from dataclasses import replace
+from pathlib import Path
+
+from steelblocks.harness.checkpoint import read_checkpoint
+from steelblocks.harness.data.dataset import Dataset, Problem, Sample, digest_of, key_of
+from steelblocks.harness.data.splits import set_aside
+from steelblocks.harness.images import read_image
+
+
+def keys(samples: Iterable[Sample]) -> frozenset[str]:
+    return frozenset(key_of(sample.digest) for sample in samples)
+
+
+def unseen(samples: Iterable[Sample], seen: Set[str]) -> list[Sample]:
+    return [sample for sample in samples if key_of(sample.digest) not in seen]
+
+
+def hold_out(dataset: Dataset, seen: Set[str]) -> Dataset:
+    """The splits for a run that starts from weights trained on `seen`. Its own checkpoints give the same again."""
+    train, problems = dataset.split("train"), list(dataset.problems)
+    trained = seen | keys(train)
+    val, test = unseen(dataset.split("val"), trained), unseen(dataset.splits["test"], trained)
+    if lost := len(dataset.splits["val"]) - len(val):
+        detail = (
+            f"{lost} of the {lost + len(val)} validation images are left out, as the model trains or trained on them"
+        )
+        problems.append(Problem(dataset.folders[0], "trained image", detail))
+    if not val:
+        val = unseen(set_aside(train, problems)["val"], seen)
+        train = unseen(train, keys(val))
+    if not val:
+        raise ValueError("no image is left to validate on that the model has not been trained on; add some new ones")
+    return replace(dataset, splits={"train": train, "val": val, "test": test}, problems=problems)
+
+
+def trained_on(stored: frozenset[str], path: str | os.PathLike[str], dataset: Dataset | None = None) -> frozenset[str]:
+    """What a checkpoint stores, or else what its run's folder tells, and those of the runs that it was tuned from.
+
+    Args:
+        dataset: Where to look for the run's images if they have moved.
+    """
+    found, file, visited = set[str](), Path(path), set[Path]()
+    while not stored and file.stem in ("best", "last") and file not in visited:
+        visited.add(file)
+        try:
+            found |= _listed_in(file.with_name("split.json"), dataset)
+            file = Path(json.loads(file.with_name("run.json").read_bytes())["weights"])
+            with contextlib.suppress(FileNotFoundError):  # its folder may still tell
+                stored = read_checkpoint(file).trained_on
+        except (OSError, ValueError, LookupError, TypeError):  # the trail ends
+            break
+    return stored | found
+
+
+def _listed_in(split_file: Path, dataset: Dataset | None) -> set[str]:
+    split = json.loads(split_file.read_bytes())
+    known = {sample.path: sample.digest for sample in dataset.samples} if dataset else {}
+    roots = [Path(split["root"]), *([dataset.root] if dataset else [])]
+    root = max(roots, key=lambda root: sum((root / name).is_file() for name in split["train"]))
+    found = set()
+    for name in split["train"]:
+        with contextlib.suppress(ValueError):
+            found.add(key_of(known.get(root / name) or digest_of(read_image(root / name))))
+    return found
