@@ -18,6 +18,7 @@ TERMS = ("box", "class", "dfl")
 CLAIMS = 10
 LEAST_SIDE = 16  # a narrower box is widened to this when its candidates are chosen
 EPS = 1e-7
+PAIRS = 2**22  # of a box and a point, that are compared at once; each takes about 70 bytes
 
 
 def complete_iou(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
@@ -57,37 +58,48 @@ def assign(logits: Tensor, anchors: Tensor, truth: Tensor) -> tuple[Tensor, Tens
     """
     (count, points, _), boxes, device = logits.shape, len(truth), logits.device
     x, y, stride = anchors
-    edges, label, image = truth[:, :4, None].unbind(1), truth[:, 4].long(), truth[:, 5].long()
+    label, image = truth[:, 4].long(), truth[:, 5].long()
     sides = logits[..., : 4 * BINS].unflatten(2, (4, BINS))
     distances = sides.softmax(3) @ torch.arange(BINS, dtype=logits.dtype, device=device)
-    predicted = [edge[image] for edge in _corners(distances * stride[:, None], x, y)]
+    predicted = _corners(distances * stride[:, None], x, y)
+    root_scores = logits[..., 4 * BINS :].contiguous().sigmoid().sqrt_()
 
     def inside(low: Tensor, high: Tensor, at: Tensor) -> Tensor:
         return (at - (low + high) / 2).abs() < (high - low).clamp(min=LEAST_SIDE) / 2
 
-    candidate = inside(edges[0], edges[2], x) & inside(edges[1], edges[3], y)
-    overlap = complete_iou(edges, predicted).relu_().mul_(candidate)
-    cube = overlap.pow(3)
-    alignment = logits[image, :, 4 * BINS + label].sigmoid_().sqrt_().mul_(cube).mul_(cube)
+    def match(box: Tensor | slice, point: Tensor | slice, edges: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Whether a point is a box's candidate, their overlap and their alignment. With slices, for every pair."""
+        candidate = inside(edges[0], edges[2], x[point]) & inside(edges[1], edges[3], y[point])
+        overlap = complete_iou(edges, [edge[image[box], point] for edge in predicted]).relu_().mul_(candidate)
+        cube = overlap.pow(3)
+        return candidate, overlap, root_scores[image[box], point, label[box]].mul_(cube).mul_(cube)
 
-    claimed = alignment.topk(CLAIMS).indices
-    used = candidate.gather(1, claimed).flatten()
-    where = (claimed + image[:, None] * points).flatten()
+    # A contested point goes to the box that it overlaps most, the first of equals. Rivals are compared on one integer:
+    # the overlap's bits, which order as the overlap does, above the box's number counted from the end.
+    from_end, best = torch.arange(boxes - 1, -1, -1, device=device), image.new_zeros(count, points)
+    claimed, used = image.new_empty(boxes, CLAIMS), image.new_empty(boxes, CLAIMS, dtype=torch.bool)
+    for start in range(0, boxes, step := max(1, PAIRS // points)):
+        some = slice(start, start + step)
+        candidate, overlap, alignment = match(some, slice(None), truth[some, :4, None].unbind(1))
+        claimed[some] = alignment.topk(CLAIMS).indices
+        used[some] = candidate.gather(1, claimed[some])
+        rank = (overlap.view(torch.int32).long() << 32).add_(from_end[some, None])
+        best.scatter_reduce_(0, image[some, None].expand_as(rank), rank, "amax")
+
+    where, used = (claimed + image[:, None] * points).flatten(), used.flatten()
     slot = torch.arange(boxes * CLAIMS, device=device)
     claims = where.new_zeros(count * points).index_add_(0, where, used.long())
     first_slot = where.new_full((count * points,), len(slot))
     first_slot.scatter_reduce_(0, where, slot.masked_fill(~used, len(slot)), "amin")
-
-    # A contested point goes to the box that it overlaps most, the first of equals. Rivals are compared on one integer:
-    # the overlap's bits, which order as the overlap does, above the box's number counted from the end.
-    rank = (overlap.view(torch.int32).long() << 32).add_(torch.arange(boxes - 1, -1, -1, device=device)[:, None])
-    best = rank.new_zeros(count, points).scatter_reduce_(0, image[:, None].expand_as(rank), rank, "amax")
+    if len(slot) > count * points:  # a slot for each point is then enough
+        where = torch.arange(count * points, device=device)
+        slot = first_slot.clamp(max=len(slot) - 1)
     winner = boxes - 1 - (best.flatten()[where] & 0xFFFFFFFF)
     owner = torch.where(claims[where] > 1, winner, slot // CLAIMS)
     used = first_slot[where] == slot
 
-    pair = owner * points + claimed.flatten()
-    alignment, overlap = alignment.flatten()[pair] * used, overlap.flatten()[pair] * used
+    _, overlap, alignment = match(owner, where % points, truth[owner, :4].unbind(1))
+    alignment, overlap = alignment * used, overlap * used
 
     def largest(values: Tensor) -> Tensor:
         return values.new_zeros(boxes).scatter_reduce_(0, owner, values, "amax")[owner]

@@ -2,7 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from steelblocks.harness import loss
 from steelblocks.harness.loss import detection_loss
 
 CLASSES = 4
@@ -28,7 +30,9 @@ def random_batch(boxes, height, width, images=3):
     return [level.requires_grad_() for level in maps], torch.cat([corner, corner + sides, labels, image], 1)
 
 
-@pytest.mark.parametrize(("boxes", "height", "width"), [(0, 64, 64), (1, 64, 64), (9, 96, 160), (60, 224, 224)])
+@pytest.mark.parametrize(
+    ("boxes", "height", "width"), [(0, 64, 64), (1, 64, 64), (9, 96, 160), (60, 224, 224), (40, 64, 64)]
+)
 @pytest.mark.parametrize("seed", range(3))
 def test_loss_and_gradients_equal_ultralytics(peer, boxes, height, width, seed):
     torch.manual_seed(seed)
@@ -39,7 +43,7 @@ def test_loss_and_gradients_equal_ultralytics(peer, boxes, height, width, seed):
     expected = peer({"boxes": flat[:, :64], "scores": flat[:, 64:], "feats": maps}, batch)[0]
     actual = detection_loss(maps, truth) * len(maps[0])
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)
-    gradients = [torch.autograd.grad(loss.sum(), maps) for loss in (actual, expected)]
+    gradients = [torch.autograd.grad(terms.sum(), maps) for terms in (actual, expected)]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
 
 
@@ -54,3 +58,20 @@ def test_no_shape_or_branch_depends_on_a_value():
 def test_the_order_of_the_boxes_does_not_matter():
     maps, truth = random_batch(20, 96, 96)
     torch.testing.assert_close(detection_loss(maps, truth[torch.randperm(20)]), detection_loss(maps, truth))
+
+
+def test_no_tensor_grows_with_boxes_times_points(monkeypatch):
+    class Sizes(TorchDispatchMode):
+        largest = 0
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    maps, truth = random_batch(1000, 96, 96)
+    at_once = detection_loss(maps, truth)
+    monkeypatch.setattr(loss, "PAIRS", 30_000)
+    with Sizes() as sizes:
+        torch.testing.assert_close(detection_loss(maps, truth), at_once)
+    assert sizes.largest == sum(level.numel() for level in maps)
