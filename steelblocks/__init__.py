@@ -1,5 +1,6 @@
 """Fused PyTorch layers for steel-defect detectors."""
 
+from steelblocks import _startup  # noqa: F401  (before torch, whose import is slow)
 from steelblocks.backends import use_backend
 from steelblocks.inference.deploy import deploy
 from steelblocks.loading import load

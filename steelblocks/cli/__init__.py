@@ -10,6 +10,7 @@ import importlib
 import io
 import os
 import pkgutil
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -17,18 +18,25 @@ from typing import NoReturn
 
 import torch
 
-from steelblocks import __version__
+from steelblocks import __version__, _startup
 from steelblocks.backends import BackendUnavailableError
+from steelblocks.harness.text import printable
 
 EXTRAS = {
     "export": ("onnx", "onnxruntime", "onnxscript"),
     "train": ("cv2", "PIL", "pycocotools", "safetensors", "rich", "scipy", "matplotlib", "yaml"),
 }
+# Few libraries raise MemoryError. These are the words of torch, cuBLAS, oneDNN, OpenCV, ONNX Runtime and the system.
+_NO_MEMORY = re.compile(
+    "out of memory|allocate memory|not enough memory|insufficient memory|failed to allocate|bad_alloc|alloc_failed"
+    "|could not create a primitive$|can't start new thread|failed to map segment|by signal: (killed|bus error)",
+    re.IGNORECASE,
+)
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}\n")
+        self.exit(2, f"{self.prog}: {printable(message)}\n")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -45,28 +53,43 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _one_line(text: object) -> str:
+    return printable(" ".join(str(text).splitlines()))
+
+
+def _explain(error: Exception, command: str) -> str | None:
+    """What the user can put right, or None for a fault of ours."""
+    text = str(error)
+    if "in DataLoader worker" in text:  # the worker's traceback comes before its message
+        text = text.strip().rpartition("\n")[2].partition(": ")[2]
+    if isinstance(error, ModuleNotFoundError):
+        package = (error.name or "").partition(".")[0]
+        extra = next((name for name, packages in EXTRAS.items() if package in packages), None)
+        return extra and f"{package} is not installed; run: pip install 'steelblocks[{extra}]'"
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+        return "out of memory" + ("; a smaller --batch-size or --image-size needs less" if command == "train" else "")
+    return text if isinstance(error, ValueError | OSError | FloatingPointError | BackendUnavailableError) else None
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class or a file may have a name that the terminal cannot spell
         sys.stdout.reconfigure(errors="backslashreplace")
-    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *_: f"warning: {_one_line(message)}\n"
     args = build_parser().parse_args(argv)
     try:
+        _startup.finish()
         return args.run(args) or 0
     except KeyboardInterrupt:
         message, status = "interrupted", 130
     except BrokenPipeError:  # the reader has had enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except ModuleNotFoundError as error:
-        package = (error.name or "").partition(".")[0]
-        extra = next((name for name, packages in EXTRAS.items() if package in packages), None)
-        if extra is None:
+    except Exception as error:
+        if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):  # as an interrupted import may give
+            message, status = "interrupted", 130
+        elif explained := _explain(error, args.command):
+            message, status = explained, 1
+        else:
             raise
-        message, status = f"{package} is not installed; run: pip install 'steelblocks[{extra}]'", 1
-    except (MemoryError, torch.OutOfMemoryError):
-        advice = "; a smaller --batch-size or --image-size needs less" if args.command == "train" else ""
-        message, status = f"out of memory{advice}", 1
-    except (ValueError, OSError, FloatingPointError, BackendUnavailableError) as error:
-        message, status = " ".join(str(error).splitlines()), 1
-    print(f"steelblocks {args.command}: {message}", file=sys.stderr)
+    print(f"steelblocks {args.command}: {_one_line(message)}", file=sys.stderr)
     return status

@@ -12,11 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from steelblocks.harness.data import Problem
-
-
-def printable(text: object) -> str:
-    """With control characters, and bytes that were not text, written as escapes."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+from steelblocks.harness.text import printable
 
 
 def say(text: str) -> None:
