@@ -12,7 +12,7 @@ from typing import Any
 from steelblocks import weights
 from steelblocks.cli import _options
 from steelblocks.cli._memory import keep_freed_memory
-from steelblocks.harness.recipe import Recipe
+from steelblocks.harness.recipe import Recipe, check_number
 from steelblocks.models import Switches, list_models
 
 
@@ -59,8 +59,7 @@ def run(args: argparse.Namespace) -> None:
     from steelblocks.harness.processes import choose_device, join_processes
     from steelblocks.harness.train import train
 
-    if args.workers is not None and args.workers < 0:
-        raise ValueError(f"workers must be at least 0, got {args.workers}")
+    check_number("workers", args.workers or 0, int, 0, 256)
     names = ["name", "in_channels", "weights", *(setting.name for setting in (*fields(Recipe), *fields(Switches)))]
     settings = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     keep_freed_memory()

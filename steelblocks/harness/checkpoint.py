@@ -8,16 +8,18 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from steelblocks.harness.files import write_atomically
-from steelblocks.harness.recipe import NMS_IOU
+from steelblocks.harness.recipe import NMS_IOU, check_image_size, check_number
 from steelblocks.models import Detector, create_model
 from steelblocks.weights import locate
 
 FORMAT_VERSION = 1
 _KEY = "steelblocks"
 _TRAINING = "training/"
+_TRAINING_ONLY = ("training", "momentum", "track_running_stats")  # a layer's settings that evaluation does not read
 
 
 @dataclass
@@ -43,10 +45,64 @@ class Checkpoint:
     trained_on: frozenset[str] = frozenset()
 
 
+def _rebuild(text: str, tensors: dict[str, Tensor]) -> Checkpoint:
+    """From a file's contents. Raises ValueError with the cause if they are not a checkpoint's."""
+    try:
+        description = json.loads(text)
+        if (version := description["format_version"]) != FORMAT_VERSION:
+            raise ValueError(f"it has format version {version!r}, and this steelblocks reads version {FORMAT_VERSION}")
+        classes, size, training = description["classes"], description["image_size"], description["training"]
+        nms_iou, trained_on = description.get("nms_iou", NMS_IOU), description.get("trained_on", [])
+        black, white = description["pixel_range"]
+        check_image_size(size)
+        check_number("nms_iou", nms_iou, float, 0, 1)
+        check_number("the start of pixel_range", black, int, 0, 0)
+        check_number("pixel_max, the end of pixel_range,", white, int, 1, 65535)
+        for key, names in (("classes", classes), ("trained_on", trained_on)):
+            if not (isinstance(names, list) and all(isinstance(n, str) for n in names) and len({*names}) == len(names)):
+                raise ValueError(f"{key} must be a list of different strings, got {names!r}")
+        if len(classes) != description["model"]["num_classes"]:
+            raise ValueError("its class names do not fit its model")
+        if not isinstance(training, dict):
+            raise ValueError(f"training must be a mapping, got {training!r}")
+        weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(_TRAINING)}
+        extras = {
+            name.removeprefix(_TRAINING): tensor.clone() for name, tensor in tensors.items() if name not in weights
+        }
+        for name, tensor in weights.items():
+            if not (tensor.is_floating_point() or name.endswith("num_batches_tracked")):
+                raise ValueError(f"{name} holds {tensor.dtype}, not floating-point numbers")
+        with torch.random.fork_rng(devices=[]):
+            model = create_model(**description["model"])
+        model.load_state_dict(weights)
+    except KeyError as error:
+        raise ValueError(f"its description has no {error}") from error
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(" ".join(str(error).split())[:300]) from error
+    return Checkpoint(model.eval(), classes, size, white, training, extras, float(nms_iou), frozenset(trained_on))
+
+
+def _refuse_edits(model: nn.Module, rebuilt: nn.Module) -> None:
+    """A file holds the tensors alone, so any other change to what a layer computes would be lost."""
+    layers, twins = dict(model.named_modules(remove_duplicate=False)), dict(rebuilt.named_modules())
+    for name in twins | layers:
+        layer, twin = layers.get(name), twins.get(name)
+        kind: Any = nn.BatchNorm2d if type(layer) is nn.SyncBatchNorm else type(layer)
+        if layer is None or twin is None or kind.forward is not type(twin).forward or "forward" in vars(layer):
+            raise ValueError(f"{name or 'the model'} has been added, removed or replaced")
+        for key, value in vars(twin).items():
+            if key[0] != "_" and key not in _TRAINING_ONLY and (found := getattr(layer, key, None)) != value:
+                raise ValueError(f"{name}.{key} is {found!r}, and would load as {value!r}")
+
+
 def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> None:
+    """Raises ValueError, and leaves any file as it is, unless `read_checkpoint` would give the same model back."""
+    model = checkpoint.model
+    if not isinstance(model, Detector):
+        raise TypeError(f"a checkpoint holds a detector as `create_model` gives it, not a {type(model).__name__}")
     description = {
         "format_version": FORMAT_VERSION,
-        "model": checkpoint.model.config,
+        "model": model.config,
         "classes": checkpoint.classes,
         "image_size": checkpoint.image_size,
         "pixel_range": [0, checkpoint.pixel_max],
@@ -54,9 +110,15 @@ def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> No
         "training": checkpoint.training,
         "trained_on": sorted(checkpoint.trained_on),
     }
-    tensors = checkpoint.model.state_dict() | {_TRAINING + k: v for k, v in checkpoint.training_tensors.items()}
+    text, weights = json.dumps(description), model.state_dict()
+    try:
+        _refuse_edits(model, _rebuild(text, weights).model)
+    except ValueError as error:
+        cause = error if model.replay is None else "it is a deployed copy; save the original"
+        raise ValueError(f"{path} was not written, as it would not load as the same model: {cause}") from error
+    tensors = weights | {_TRAINING + name: tensor for name, tensor in checkpoint.training_tensors.items()}
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_atomically(Path(path), safetensors.torch.save(tensors, {_KEY: json.dumps(description)}))
+    write_atomically(Path(path), safetensors.torch.save(tensors, {_KEY: text}))
 
 
 def read_checkpoint(path: str | os.PathLike[str], training_tensors: bool = False) -> Checkpoint:
@@ -69,27 +131,18 @@ def read_checkpoint(path: str | os.PathLike[str], training_tensors: bool = False
     if not path.is_file():
         raise FileNotFoundError(f"{path}: no such checkpoint file")
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with path.open("rb") as opened, safetensors.safe_open(_utf8_name(path, opened.fileno()), "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
-            weights = {name: file.get_tensor(name) for name in names if not name.startswith(_TRAINING)}
-            wanted = [name for name in names if name not in weights] if training_tensors else []
-            extras = {name.removeprefix(_TRAINING): file.get_tensor(name).clone() for name in wanted}
+            if _KEY not in metadata:
+                raise ValueError("it is not a steelblocks checkpoint, as it does not describe its model")
+            wanted = [name for name in names if training_tensors or not name.startswith(_TRAINING)]
+            return _rebuild(metadata[_KEY], {name: file.get_tensor(name) for name in wanted})
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a safetensors file ({error})") from error
-    if _KEY not in metadata:
-        raise ValueError(f"{path} is not a steelblocks checkpoint: it does not describe its model")
-    try:
-        description = json.loads(metadata[_KEY])
-        if (version := description["format_version"]) != FORMAT_VERSION:
-            raise ValueError(f"it has format version {version}, and this steelblocks reads version {FORMAT_VERSION}")
-        classes = description["classes"]
-        if len(classes) != description["model"]["num_classes"]:
-            raise ValueError("its class names do not fit its model")
-        model = create_model(**description["model"])
-        model.load_state_dict(weights)
-        size, pixel_max = description["image_size"], description["pixel_range"][1]
-        nms_iou = float(description.get("nms_iou", NMS_IOU))
-        trained_on = frozenset(description.get("trained_on", ()))
-        return Checkpoint(model.eval(), classes, size, pixel_max, description["training"], extras, nms_iou, trained_on)
-    except (ValueError, LookupError, TypeError, RuntimeError) as error:
-        raise ValueError(f"cannot load {path}: {type(error).__name__}: {error!s:.300}") from error
+    except ValueError as error:
+        raise ValueError(f"cannot load {path}: {error}") from error
+
+
+def _utf8_name(path: Path, descriptor: int) -> str | Path:
+    """safetensors takes no other, and a POSIX name may be any bytes."""
+    return f"/dev/fd/{descriptor}" if os.name == "posix" else path

@@ -15,9 +15,9 @@ from steelblocks.harness.batches import Batch
 from steelblocks.harness.graphs import HalfPrecision
 from steelblocks.harness.images import to_input
 from steelblocks.harness.loss import detection_loss
-from steelblocks.harness.optimizers import MOMENTUM, make_optimizer
+from steelblocks.harness.optimizers import MOMENTUM, STATE_KEYS, make_optimizer
 from steelblocks.harness.processes import Processes
-from steelblocks.harness.recipe import Recipe
+from steelblocks.harness.recipe import Recipe, check_number
 from steelblocks.models import Detector
 
 
@@ -132,6 +132,11 @@ class Learner:
     @torch.no_grad()
     def restore(self, numbers: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         """For a learner that was built on the average that was saved with this state."""
+        keys = {path.partition("/")[0] for path in tensors} - {"model", "gradient"}
+        if keys and keys != STATE_KEYS[self.recipe.optimizer]:  # there are none before the first step
+            raise ValueError(f"its optimiser is not {self.recipe.optimizer}")
+        for name in ("steps", "pending"):
+            check_number(name, numbers[name], int, 0, math.inf)
         self.steps, self.pending = numbers["steps"], numbers["pending"]
         if numbers["scaler"]:
             self.scaler.load_state_dict(numbers["scaler"])

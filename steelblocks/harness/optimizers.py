@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from steelblocks.harness.recipe import Recipe
 
 MOMENTUM = 0.937
+_MOMENTS = {"step", "exp_avg", "exp_avg_sq"}
+STATE_KEYS = {"adamw": _MOMENTS, "sgd": {"momentum_buffer"}, "muon": {"momentum_buffer", *_MOMENTS}}
 _QUINTIC = 3.4445, -4.775, 2.0315  # Jordan et al.'s odd polynomial, which drives singular values to about 1
 
 

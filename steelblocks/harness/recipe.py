@@ -1,20 +1,35 @@
 """The settings of a training run. The defaults are those of the YOLOv11-LLR paper."""
 
-import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 NMS_IOU = 0.7
+MAX_IMAGE_SIZE = 8192
 
 
-def _setting(default: Any, help: str, least: float = 0, most: float = math.inf, choices: Any = None) -> Any:
+def check_number(name: str, value: Any, kind: type, least: float, most: float) -> None:
+    """An int serves as a float, and a bool as neither."""
+    if isinstance(value, bool) or not isinstance(value, kind | int) or not least <= value <= most:
+        wanted = "an integer" if kind is int else "a number"
+        raise ValueError(f"{name} must be {wanted} from {least} to {most}, got {value!r:.80}")
+
+
+def check_image_size(size: Any) -> None:
+    check_number("image_size", size, int, 32, MAX_IMAGE_SIZE)
+    if size % 32:
+        raise ValueError(f"image_size must be a multiple of 32, got {size}")
+
+
+def _setting(default: Any, help: str, least: float = 0, most: float = 10**9, choices: Any = None) -> Any:
     return field(default=default, metadata={"help": help, "range": (least, most), "choices": choices})
 
 
 @dataclass(frozen=True)
 class Recipe:
     epochs: int = _setting(300, "passes over the training images", 1)
-    image_size: int = _setting(640, "side of the square that images are fitted into; a multiple of 32", 64, 8192)
+    image_size: int = _setting(
+        640, "side of the square that images are fitted into; a multiple of 32", 64, MAX_IMAGE_SIZE
+    )
     batch_size: int = _setting(32, "images in a batch, over all processes", 1)
     seed: int = _setting(0, "of the first weights, the order of the images and the augmentation", 0, 2**32 - 1)
     optimizer: str = _setting("adamw", "sgd has Nesterov momentum", choices=("adamw", "sgd", "muon"))
@@ -42,11 +57,8 @@ class Recipe:
     def __post_init__(self) -> None:
         for setting in fields(self):
             value, choices = getattr(self, setting.name), setting.metadata["choices"]
-            least, most = setting.metadata["range"]
-            if choices and value not in choices:
+            if not choices:
+                check_number(setting.name, value, type(setting.default), *setting.metadata["range"])
+            elif value not in choices:
                 raise ValueError(f"{setting.name} must be one of {', '.join(choices)}, got {value!r}")
-            if not choices and not (least <= value <= most and math.isfinite(value)):
-                allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-                raise ValueError(f"{setting.name} must be {allowed}, got {value}")
-        if self.image_size % 32:
-            raise ValueError(f"image_size must be a multiple of 32, got {self.image_size}")
+        check_image_size(self.image_size)

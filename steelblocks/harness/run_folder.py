@@ -2,10 +2,10 @@
 
 import csv
 import io
+import itertools
 import json
 import os
 import platform
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -17,13 +17,27 @@ import filelock
 import numpy as np
 import torch
 
-from steelblocks import __version__, backends
+from steelblocks import __version__
+from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint
 from steelblocks.harness.data import Dataset
 from steelblocks.harness.files import write_atomically, write_json
+from steelblocks.harness.loss import TERMS
 from steelblocks.harness.processes import Processes
-from steelblocks.harness.recipe import Recipe
+from steelblocks.harness.recipe import Recipe, check_number
+from steelblocks.models.factory import model_config
 
 LOCK_SECONDS = 8  # the workers of a run that was killed take a few seconds to notice, and hold its lock until then
+_RECORD = {"split": str, "classes": list, "model": dict, "weights": str | None, "recipe": dict, "environments": list}
+_SCORES = ("map50", "map50_95")
+_METRICS = {"best": dict, "last": dict}
+
+
+def _is_row(row: Any, epoch: int, last: bool) -> bool:
+    """Of a history. Only an epoch that was validated has scores."""
+    columns = {"epoch", *(f"{term}_loss" for term in TERMS), "learning_rate", "seconds"}
+    if not isinstance(row, dict) or not row.keys() >= (columns | {*_SCORES} if last else columns):
+        return False
+    return row["epoch"] == epoch and all(type(value) in (int, float) for value in row.values())
 
 
 class RunFolder:
@@ -35,6 +49,8 @@ class RunFolder:
     def refuse_if_used(self) -> None:
         if any(file.exists() for file in (self.metrics, self.best, self.last)):
             raise FileExistsError(f"{self.path} holds an earlier run; pass --resume to continue it, or another --out")
+        if self.record.exists():
+            self.read(self.record)  # one of ours, from a start that saved nothing, may be replaced
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -50,16 +66,42 @@ class RunFolder:
         if not file.is_file():
             state = "an unfinished run" if self.record.is_file() else "no run"
             raise FileNotFoundError(f"{self.path} holds {state}: it has no {file.name}")
+        kinds: dict[str, Any] = _RECORD if file == self.record else _METRICS
         try:
             content = json.loads(file.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{file} is damaged: {error}") from error
-        keys = {"split", "classes", "model", "weights", "recipe", "environments"} if file == self.record else {"last"}
-        if not isinstance(content, dict) or not keys <= content.keys():
-            raise ValueError(f"{file} was not written by `steelblocks train`")
-        if file == self.record:  # a setting that the run's release did not have was at its default
-            content["recipe"] = asdict(Recipe()) | content["recipe"]
+            if not isinstance(content, dict) or not kinds.keys() <= content.keys():
+                raise ValueError("it was not written by `steelblocks train`")
+            for key, kind in kinds.items():
+                if not isinstance(content[key], kind):
+                    raise ValueError(f"its {key} cannot be {content[key]!r}")
+            if file == self.record:  # a setting that the run's release did not have was at its default
+                content["recipe"], content["model"] = (
+                    asdict(Recipe(**content["recipe"])),
+                    model_config(**content["model"]),
+                )
+                if len(content["classes"]) != content["model"]["num_classes"]:
+                    raise ValueError("its class names do not fit its model")
+            else:
+                for checkpoint, score in itertools.product(kinds, _SCORES):
+                    check_number(score, content[checkpoint].get(score), float, 0, 1)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise ValueError(f"cannot use {file}: {error!s:.300}") from error
         return content
+
+    def read_history(self, file: Path, checkpoint: Checkpoint | None = None) -> list[dict[str, float]]:
+        """The epochs that led to one of the run's checkpoints; none if there is no such file."""
+        if not file.exists():
+            return []
+        history = (checkpoint or read_checkpoint(file)).training.get("history")
+        rows = history if isinstance(history, list) else []
+        if not rows or not all(_is_row(row, epoch, epoch == len(rows)) for epoch, row in enumerate(rows, 1)):
+            raise ValueError(f"{file} does not hold the history of a run")
+        return rows
+
+    def write_record(self, record: dict[str, Any], served: Mapping[str, set[str]]) -> None:
+        """`served` has the back ends that have run each operation since the latest start."""
+        record["environments"][-1]["backends"] = {name: ", ".join(sorted(served[name])) for name in sorted(served)}
+        write_json(self.record, record)
 
     def write_split(self, dataset: Dataset) -> None:
         root = os.path.commonpath(dataset.folders)
@@ -74,14 +116,6 @@ class RunFolder:
         write_atomically(self.path / "history.csv", text.getvalue().encode())
 
 
-def _backends_by_operation(device: torch.device) -> dict[str, str]:
-    names = sorted(name.rpartition(".")[2] for name in sys.modules if name.startswith("steelblocks.ops."))
-    operations = [name for name in names if hasattr(torch.ops.steelblocks, name)]
-    return {
-        name: (*backends.candidates(backends.choice.name, device.type, name), "reference")[0] for name in operations
-    }
-
-
 def describe_environment(processes: Processes) -> dict[str, Any]:
     device = processes.device
     versions = {"steelblocks": __version__, "python": platform.python_version()}
@@ -90,5 +124,4 @@ def describe_environment(processes: Processes) -> dict[str, Any]:
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU",
         "processes": processes.count,
         "threads": torch.get_num_threads(),
-        "backends": _backends_by_operation(device),
     }

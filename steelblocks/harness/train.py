@@ -4,13 +4,14 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, fields, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from steelblocks import backends
 from steelblocks.harness import console
 from steelblocks.harness.batches import Batch, TrainingBatches
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
@@ -26,10 +27,15 @@ from steelblocks.harness.plots import plot_history, plot_scores
 from steelblocks.harness.processes import Processes
 from steelblocks.harness.recipe import Recipe
 from steelblocks.harness.run_folder import RunFolder, describe_environment
-from steelblocks.harness.transfer import transfer
-from steelblocks.models import Detector, create_model
-
-_RECIPE_KEYS = [setting.name for setting in fields(Recipe)]
+from steelblocks.harness.start import (
+    RECIPE_KEYS,
+    first_checkpoint,
+    images_for_statistics,
+    inherited_settings,
+    last_checkpoint,
+    recorded_settings,
+)
+from steelblocks.models import Detector
 
 
 def train(
@@ -49,13 +55,13 @@ def train(
     folder, leading = RunFolder(out), processes.rank == 0
     record = processes.from_first(folder.read(folder.record) if resume and leading else None)
     if record:
-        settings = _recorded_settings(record, settings)
+        settings = recorded_settings(record, settings)
     elif leading:
         folder.refuse_if_used()
     continuing = processes.from_first(resume and folder.last.exists())
     source = read_checkpoint(settings["weights"]) if settings.get("weights") and not continuing else None
-    settings = _inherited_settings(source, settings) if source else settings
-    recipe = Recipe(**{key: settings[key] for key in _RECIPE_KEYS if key in settings})
+    settings = inherited_settings(source, settings) if source else settings
+    recipe = Recipe(**{key: settings[key] for key in RECIPE_KEYS if key in settings})
     if recipe.batch_size < processes.count:
         raise ValueError(f"a batch of {recipe.batch_size} cannot be shared among {processes.count} processes")
 
@@ -69,7 +75,7 @@ def train(
     if record and record["split"] != dataset.fingerprint():
         raise ValueError(f"the images, labels or split of {data} are not those that {out} was started on")
 
-    start = read_checkpoint(folder.last, True) if continuing else _first_checkpoint(dataset, settings, recipe, source)
+    start = last_checkpoint(folder, record) if continuing else first_checkpoint(dataset, settings, recipe, source)
     record = record or {
         "data": os.path.abspath(data),
         "split": dataset.fingerprint(),
@@ -79,55 +85,47 @@ def train(
         "recipe": asdict(recipe),
         "environments": [],
     }
-    with folder.locked() if leading else contextlib.nullcontext():
-        run = _Run(folder, dataset, start, recipe, processes)
+    with folder.locked() if leading else contextlib.nullcontext(), backends.recording() as served:
+        if leading and not resume:
+            folder.refuse_if_used()
+        run = _Run(folder, dataset, start, recipe, processes, lambda: folder.write_record(record, served))
         if leading:
-            if not resume:
-                folder.refuse_if_used()
             record["environments"].append({"first_epoch": len(run.history) + 1, **describe_environment(processes)})
-            write_json(folder.record, record)
+            run.write_record()
             folder.write_split(dataset)
         if not run.is_over():
             run.train(not (continuing or source), workers, cuda_graphs)
         return run.report() if leading else None
 
 
-def _recorded_settings(record: dict[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
-    settings = record["model"] | record["recipe"] | {"weights": record["weights"]}
-    for key, value in chosen.items():
-        if settings[key] != (sorted(value) if key == "lwga_layers" else value):
-            name = "model" if key == "name" else key
-            raise ValueError(f"the run was started with {name} {settings[key]}, so it cannot resume with {value}")
-    return settings
-
-
-def _inherited_settings(source: Checkpoint, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """Fine-tuning keeps the image size, the suppression, and the architecture unless another model is named."""
-    config = source.model.config
-    architecture = config if chosen.get("name", config["name"]) == config["name"] else {}
-    return {"image_size": source.image_size, "nms_iou": source.nms_iou, **architecture, **chosen}
-
-
-def _first_checkpoint(
-    dataset: Dataset, settings: Mapping[str, Any], recipe: Recipe, source: Checkpoint | None
-) -> Checkpoint:
-    arguments = {key: value for key, value in settings.items() if key not in (*_RECIPE_KEYS, "weights")}
-    torch.manual_seed(recipe.seed)
-    model = create_model(**{"name": "yolo11n", **arguments, "num_classes": len(dataset.classes)})
-    if source:
-        console.say(f"{transfer(source, model, dataset.classes):.1%} of the weights come from {settings['weights']}")
-    pixel_max = max(sample.white_level for sample in dataset.samples)
-    return Checkpoint(model, dataset.classes, recipe.image_size, pixel_max, nms_iou=recipe.nms_iou)
-
-
 class _Run:
     def __init__(
-        self, folder: RunFolder, dataset: Dataset, start: Checkpoint, recipe: Recipe, processes: Processes
+        self,
+        folder: RunFolder,
+        dataset: Dataset,
+        start: Checkpoint,
+        recipe: Recipe,
+        processes: Processes,
+        write_record: Callable[[], None],
     ) -> None:
+        self.write_record = write_record
         self.folder, self.dataset, self.start, self.recipe, self.processes = folder, dataset, start, recipe, processes
-        self.history: list[dict[str, float]] = start.training.get("history", [])
+        self.history = processes.from_first(folder.read_history(folder.last, start) if processes.rank == 0 else None)
+        # The row of the epoch that best.safetensors holds. That file may be ahead of the last one, or gone.
+        self.best = (folder.read_history(folder.best) or [{}])[-1] if processes.rank == 0 else {}
+        if not self.history and self.best.get("epoch", 0) > recipe.validate_every:
+            raise FileNotFoundError(
+                f"{folder.path} has no {folder.last.name} to resume from; {self.way_on(folder.best)}"
+            )
+        if self.history and not self.is_over() and "learner" not in start.training:
+            ended = f"the run ended at epoch {len(self.history)}, and kept no optimiser state"
+            raise ValueError(f"{ended}; {self.way_on(folder.last)}")
         self.fitting = (recipe.image_size, start.model.in_channels, start.pixel_max)
         self.validation = FittedImages(dataset.splits["val"] if processes.rank == 0 else [], *self.fitting)
+
+    @staticmethod
+    def way_on(file: Path) -> str:
+        return f"to train further, pass --weights {file} and another --out"
 
     def best_epoch(self) -> int:
         """The last of equals, so that a run which has yet to score is not stopped or held at its first epoch."""
@@ -135,7 +133,7 @@ class _Run:
 
     def is_over(self) -> bool:
         done = len(self.history)
-        return done > 0 and (done == self.recipe.epochs or 0 < self.recipe.patience <= done - self.best_epoch())
+        return done > 0 and (done >= self.recipe.epochs or 0 < self.recipe.patience <= done - self.best_epoch())
 
     def train(self, from_scratch: bool, workers: int | None, cuda_graphs: bool) -> None:
         recipe, processes, on_gpu = self.recipe, self.processes, self.processes.device.type == "cuda"
@@ -143,13 +141,17 @@ class _Run:
         batches = TrainingBatches(images, recipe, processes.rank, processes.count)
         torch.backends.cudnn.benchmark = True
         if from_scratch:
-            enough = math.ceil(128 / (recipe.image_size // 32) ** 2)  # images for 128 values on the coarsest map
-            sample = replace(recipe, batch_size=max(recipe.batch_size, enough * processes.count))
+            sample = replace(recipe, batch_size=max(recipe.batch_size, images_for_statistics(recipe) * processes.count))
             first = TrainingBatches(images, sample, processes.rank, processes.count)[0]
             start_statistics(self.start.model, first, processes.device)
         learner = Learner(self.start.model, recipe, batches.per_epoch, processes, cuda_graphs)
         if self.history:
-            learner.restore(self.start.training["learner"], self.start.training_tensors)
+            try:
+                learner.restore(self.start.training["learner"], self.start.training_tensors)
+            except (ValueError, TypeError, LookupError, RuntimeError) as error:
+                raise ValueError(
+                    f"cannot resume from {self.folder.last}: {type(error).__name__}: {error!s:.300}"
+                ) from error
             self.start.training_tensors.clear()
         if workers is None:
             cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
@@ -203,16 +205,24 @@ class _Run:
         summary = measure(self.validation.samples, found, self.dataset.classes).summary
         return {key: summary[key] for key in SCORES}
 
+    def _keep_if_best(self, checkpoint: Checkpoint) -> None:
+        row = self.history[-1]
+        if row["map50_95"] >= self.best.get("map50_95", -1):
+            write_checkpoint(
+                self.folder.best, replace(checkpoint, training={"history": self.history}, training_tensors={})
+            )
+            self.best = row
+
     def _save(self, learner: Learner) -> None:
         """The best first: a kill between the two repeats the epoch, and loses nothing."""
         row = self.history[-1]
         checkpoint = replace(self.start, model=learner.average, training={"history": self.history}, training_tensors={})
-        if self.best_epoch() == len(self.history):
-            write_checkpoint(self.folder.best, checkpoint)
+        self._keep_if_best(checkpoint)
         if not self.is_over():
             checkpoint.training["learner"], checkpoint.training_tensors = learner.state()
         write_checkpoint(self.folder.last, checkpoint)
         self.folder.write_history(self.history)
+        self.write_record()
         losses = "  ".join(f"{term} {row[f'{term}_loss']:.3f}" for term in TERMS)
         scores = f"mAP50 {row['map50']:.3f}  mAP50-95 {row['map50_95']:.3f}"
         console.say(f"epoch {row['epoch']}/{self.recipe.epochs}  {losses}  {scores}  {row['seconds']:.1f} s")
@@ -220,13 +230,16 @@ class _Run:
     def report(self) -> dict[str, Any]:
         """Scores both checkpoints as `eval` would, and draws the best one's pictures."""
         folder, samples, classes, results = self.folder, self.validation.samples, self.dataset.classes, {}
-        for name, epoch, file in (("last", len(self.history), folder.last), ("best", self.best_epoch(), folder.best)):
-            if name == "last" or epoch != len(self.history):
+        if not self.best:
+            self._keep_if_best(self.start)
+        for name, row, file in (("last", self.history[-1], folder.last), ("best", self.best, folder.best)):
+            if name == "last" or row != self.history[-1]:
                 finder = Finder(read_checkpoint(file), self.processes.device)
                 found = detect_all(finder, self.validation)
                 metrics = measure(samples, found, classes)
-            results[name] = {"epoch": epoch, **metrics.summary}
+            results[name] = {"epoch": row["epoch"], **metrics.summary}
         write_json(folder.metrics, results)
+        self.write_record()
         folder.write_history(self.history)
         plot_history(folder.path, self.history)
         plot_scores(folder.path, metrics, confusion_matrix(samples, found, len(classes)))

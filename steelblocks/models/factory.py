@@ -30,13 +30,9 @@ def _count(name: str, value: Any, limit: int) -> int:
     return int(value)
 
 
-def create_model(name: str, num_classes: int = 80, in_channels: int = 3, **switches: Any) -> Detector:
-    """A detector with fresh weights, in training mode.
-
-    Args:
-        name: "yolo11n", "yolo11n-llr" or "efas-yolo-n", or the same with the scale s, m, l or x for n.
-        switches: Fields of `Switches`, which override the family's own.
-    """
+def _checked(
+    name: str, num_classes: int, in_channels: int, switches: dict[str, Any]
+) -> tuple[dict[str, Any], Switches]:
     if name not in list_models():
         raise ValueError(f"unknown model {name!r}; expected one of {', '.join(_MODELS)}")
     num_classes = _count("num_classes", num_classes, MAX_CLASSES)
@@ -44,8 +40,22 @@ def create_model(name: str, num_classes: int = 80, in_channels: int = 3, **switc
     known = [setting.name for setting in fields(Switches)]
     if unknown := [switch for switch in switches if switch not in known]:
         raise ValueError(f"unknown switch {unknown[0]!r}; expected one of {', '.join(known)}")
-    scale, on = _MODELS[name]
-    family: dict[str, Any] = dict.fromkeys(on, True)
+    family: dict[str, Any] = dict.fromkeys(_MODELS[name][1], True)
     chosen = Switches(**(family | switches))
-    config = {"name": name, "num_classes": num_classes, "in_channels": in_channels, **chosen.as_json()}
-    return Detector(build_layers(scale, chosen, in_channels, num_classes), config)
+    return {"name": name, "num_classes": num_classes, "in_channels": in_channels, **chosen.as_json()}, chosen
+
+
+def model_config(name: str, num_classes: int = 80, in_channels: int = 3, **switches: Any) -> dict[str, Any]:
+    """The `config` of the model that `create_model` would build, or its error."""
+    return _checked(name, num_classes, in_channels, switches)[0]
+
+
+def create_model(name: str, num_classes: int = 80, in_channels: int = 3, **switches: Any) -> Detector:
+    """A detector with fresh weights, in training mode.
+
+    Args:
+        name: "yolo11n", "yolo11n-llr" or "efas-yolo-n", or the same with the scale s, m, l or x for n.
+        switches: Fields of `Switches`, which override the family's own.
+    """
+    config, chosen = _checked(name, num_classes, in_channels, switches)
+    return Detector(build_layers(_MODELS[name][0], chosen, config["in_channels"], config["num_classes"]), config)

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 import steelblocks
 from steelblocks.cli import main
 from steelblocks.harness import run_folder
-from steelblocks.harness import train as training
-from steelblocks.harness.checkpoint import read_checkpoint
+from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint
 from steelblocks.harness.learner import Learner
+from steelblocks.harness.start import inherited_settings
 from tests.cli.commands import SMALL, command
 from tests.harness.sets import picture, put, voc_text, write_set
 
@@ -178,6 +178,7 @@ def test_another_programs_record_is_not_taken_for_a_run(tmp_path, data, fails, c
     put(tmp_path / "run.json", content)
     fails("was not written by", "compare", tmp_path)
     fails("was not written by", "train", data, "--out", tmp_path, "--resume", SMALL)
+    fails("was not written by", "train", data, "--out", tmp_path, SMALL)
     assert (tmp_path / "run.json").read_text() == content
 
 
@@ -190,9 +191,7 @@ def test_a_run_too_short_for_a_whole_step_still_learns(tmp_path, data, no_plots)
     assert not torch.equal(idle, moving)
 
 
-def test_running_out_of_memory_gets_one_line(tmp_path, data, monkeypatch, fails):
-    def exhausted(*_):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(training, "train", exhausted)
-    fails("a smaller --batch-size", "train", data, "--out", tmp_path)
+def test_turning_a_switch_off_drops_the_options_that_it_inherits():
+    model = steelblocks.create_model("yolo11n", 1, sdep=True, sdep_mode="replace")
+    settings = inherited_settings(Checkpoint(model, ["a"], 96), {"sdep": False})
+    assert (settings["sdep"], settings["image_size"], "sdep_mode" in settings) == (False, 96, False)
