@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steelblocks.ops import norm_act
-
 
 class _Maps(nn.Module):
     """What is captured. Capturing replaces a module's `forward`, and the model must keep its own."""
@@ -30,8 +28,6 @@ class HalfPrecision(nn.Module):
 
     def __init__(self, model: nn.Module, example: Tensor | None) -> None:
         super().__init__()
-        if example is not None and norm_act.operation.backend(example) == "reference":
-            example = None  # the references copy constants from the host, which cannot be captured
         self.eager, self.shape = _Maps(model), None if example is None else example.shape
         if example is not None:
             gc.collect()  # an earlier graph that is destroyed during a capture would invalidate it

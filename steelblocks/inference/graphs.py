@@ -54,6 +54,29 @@ class _Cache:
         self.stamp = self._read_stamp()
 
 
+def _numerics() -> tuple[Any, ...]:
+    """torch's settings that choose a kernel or its precision."""
+    cudnn: Any = torch.backends.cudnn
+    matmul, attention = torch.backends.cuda.matmul, torch.backends.cuda
+    return (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+        cudnn.enabled,
+        cudnn.deterministic,
+        cudnn.benchmark,
+        cudnn.conv.fp32_precision,
+        cudnn.rnn.fp32_precision,
+        matmul.fp32_precision,
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
+        matmul.allow_fp16_accumulation,
+        attention.flash_sdp_enabled(),
+        attention.mem_efficient_sdp_enabled(),
+        attention.cudnn_sdp_enabled(),
+        attention.math_sdp_enabled(),
+    )
+
+
 def _signature(leaves: Sequence[Any], tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
     """All that a graph fixes about a call with these arguments, or None if no graph can serve it."""
     if not tensors or (device := tensors[0].device).type != DEVICE_TYPE or needs_grad(*tensors):
@@ -70,16 +93,17 @@ def _signature(leaves: Sequence[Any], tensors: Sequence[Tensor]) -> tuple[Any, .
         return None
     autocast = torch.is_autocast_enabled(DEVICE_TYPE) and torch.get_autocast_dtype(DEVICE_TYPE)
     modes = autocast, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), backends.choice.name
-    return device, tuple(arguments), modes
+    return device, tuple(arguments), modes, _numerics()
 
 
 class GraphReplay(nn.Module):
     """Runs `module` from CUDA graphs, with the results that it would give itself. Its attributes show through.
 
-    A graph serves one set of input shapes, dtypes and device. It is captured on the second such call, so a shape that
-    comes once costs nothing. Outputs are copies that a caller may keep. Threads may share the wrapper. Graphs are
-    dropped when the weights are moved, cast or changed. A capture costs many calls' time, so whenever `max_graphs` more
-    have been evicted, a shape must come twice as often before it is captured, up to 64 times.
+    A graph serves one set of input shapes, dtypes and device, under one state of torch's TF32, determinism and like
+    settings. It is captured on the second such call, so a shape that comes once costs no capture. Outputs are copies
+    that a caller may keep. Threads may share the wrapper. Graphs are dropped when the weights are moved, cast or
+    changed. A capture costs many calls' time, so whenever `max_graphs` more have been evicted, a shape must come twice
+    as often before it is captured, up to 64 times.
 
     The module is simply called where a graph cannot serve: in training mode, on the CPU, for gradients, under export,
     compilation or another capture, and, with a warning, if it needs the host in the middle of its work. The module's

@@ -6,7 +6,7 @@ import pickle
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -98,6 +98,45 @@ def replays(model, x, **kwargs):
         x, runs = x + 1, model.runs
         assert_close(model(x, **kwargs), model.formula(x, **kwargs))
     return model.runs == runs
+
+
+@contextmanager
+def deterministic_algorithms():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@contextmanager
+def changed(settings, name, value):
+    before = getattr(settings, name)
+    setattr(settings, name, value)
+    try:
+        yield
+    finally:
+        setattr(settings, name, before)
+
+
+SETTINGS = {
+    "deterministic": deterministic_algorithms,
+    "cudnn-deterministic": lambda: changed(torch.backends.cudnn, "deterministic", True),
+    "cudnn-tf32": lambda: changed(torch.backends.cudnn, "allow_tf32", False),
+    "matmul-tf32": lambda: changed(torch.backends.cuda.matmul, "allow_tf32", True),
+    "attention": lambda: nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH),
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
+def test_a_graph_is_not_replayed_under_other_numerics(device, setting):
+    model, x = wrapped(device), image(device)
+    assert replays(model, x)
+    with setting():
+        runs = model.runs
+        model(x)
+        assert model.runs == runs + 1
+        assert replays(model, x)
 
 
 def test_kept_outputs_survive_later_calls_of_any_shape(device):
