@@ -15,8 +15,8 @@ from torch import nn
 from benchmarks.detectors import DEVICE, ON_GPU, checked_inference, deployed, detector
 from steelblocks import DeformConv2d
 from steelblocks.bench import machine
+from steelblocks.bench.check import WrongResultError
 from steelblocks.bench.measure import median_seconds
-from steelblocks.bench.workload import WrongResultError
 from steelblocks.cli._memory import keep_freed_memory
 from steelblocks.nn.lwga import StripGate
 from steelblocks.nn.repconv import merge_repconvs

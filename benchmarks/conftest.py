@@ -5,14 +5,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.report import Report
+from benchmarks.profiling import kernel_times
+from benchmarks.report import Report, table
 from steelblocks.bench import machine
 from steelblocks.cli._memory import keep_freed_memory
 
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
 
-SECONDS_PER_TURN = 0.5
-WARM_UP_SECONDS = 0.1
+DEVICE = machine.default_device()
+SECONDS_PER_TURN, WARM_UP_SECONDS = (0.2, 0.05) if DEVICE.type == "cuda" else (0.5, 0.1)
 REPORT = pytest.StashKey[Report]()
 
 
@@ -22,12 +23,15 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     torch.backends.cudnn.benchmark = True
-    config.stash[REPORT] = Report(machine.default_device())
+    config.stash[REPORT] = Report(DEVICE)
+    if DEVICE.type == "cuda":  # loads cuDNN now, while gpu_check's processes start side by side
+        torch.nn.Conv2d(8, 8, 3).to(DEVICE)(torch.ones(1, 8, 8, 8, device=DEVICE)).sum().backward()
+        torch.cuda.synchronize()
 
 
 def pytest_collection_modifyitems(items):
-    """The detectors change the allocator for good, so they go last."""
-    items.sort(key=lambda item: "steady_allocator" in item.fixturenames)
+    """The detectors change the allocator for good, and the profiler slows every later launch, so they go last."""
+    items.sort(key=lambda item: ("profile" in item.fixturenames, "steady_allocator" in item.fixturenames))
 
 
 @pytest.fixture(scope="session")
@@ -68,10 +72,23 @@ def record(benchmark, record_times):
     return record
 
 
+@pytest.fixture
+def profile(request):
+    """Adds each kernel's time in a step that has been checked to the report."""
+
+    def profile(case, step):
+        report = request.config.stash[REPORT]
+        report.kernels[case] = kernel_times(step, DEVICE)
+        assert report.kernels[case], "the profiler saw nothing"
+        report.write(request.config.getoption("results"))
+
+    return profile
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_terminal_summary(terminalreporter, config):
     yield
-    if lines := config.stash[REPORT].table():
+    if lines := table(config.stash[REPORT].results()):
         terminalreporter.section(f"ratios against targets, also in {config.getoption('results')}")
         for line in lines:
             terminalreporter.line(line)

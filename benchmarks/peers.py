@@ -1,11 +1,14 @@
 """The alternatives to our blocks, each set up to run as fast as it can."""
 
+import functools
 import importlib
 
+import pytest
 import torch
 
 import steelblocks
 from benchmarks.report import OURS
+from steelblocks import backends
 from steelblocks.bench.measure import fastest
 from tests.plain.folding import fold_batch_norms
 
@@ -14,11 +17,17 @@ FORMATS = (torch.channels_last, torch.contiguous_format)
 PEER_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.1}
 
 
+def contests(cases, peers_of=lambda case: case.targets):
+    """Gives a test each case with each contender, ours first."""
+    pairs = [pytest.param(case, name, id=f"{case.name}-{name}") for case in cases for name in (OURS, *peers_of(case))]
+    return pytest.mark.parametrize(("case", "contender"), pairs)
+
+
 def check(workload, contender, answer):
     """A peer's result shows that it does the same work; its gradients are autograd's own."""
-    if contender == OURS:
+    if contender in (OURS, "cuda"):
         return workload.check(answer)
-    return workload.check(answer[:1], (PEER_TOLERANCES[workload.dtype], 0.0))
+    return workload.check(answer[:1], PEER_TOLERANCES[workload.dtype])
 
 
 def plain_block(workload):
@@ -44,7 +53,20 @@ def plain(workload):
 def compiled(workload):
     torch.compiler.reset()  # or blocks of one class would count as recompilations
     module = plain_block(workload)
-    return workload.step(module, best_format(workload, module), wrap=lambda m: torch.compile(m, dynamic=False))
+    # It tunes afresh in each process: a choice that was cached while others shared the GPU could be a poor one.
+    wrap = functools.partial(torch.compile, dynamic=False, options={"autotune_local_cache": False})
+    return workload.step(module, best_format(workload, module), wrap=wrap)
+
+
+def reference(workload):
+    return workload.reference()
+
+
+def cuda(workload):
+    """Our own CUDA C++ kernels."""
+    if reason := backends.missing_reason("cuda"):
+        pytest.skip(reason)
+    return steelblocks.use_backend("cuda")(workload.ours())
 
 
 def onnx_step(model, inputs):
@@ -77,4 +99,4 @@ def onnxruntime(workload):
     return onnx_step(model.SerializeToString(), workload.inputs)
 
 
-PEERS = {peer.__name__: peer for peer in (plain, compiled, onnxruntime)}
+PEERS = {peer.__name__: peer for peer in (plain, compiled, reference, cuda, onnxruntime)}

@@ -19,6 +19,7 @@ class Report:
         self.versions = machine.versions("torchvision", "triton", "onnxruntime", "ultralytics")
         self.seconds = defaultdict(list)
         self.figures = defaultdict(dict)
+        self.kernels = {}
 
     def add(self, case, contender, seconds, error, saved_bytes):
         """Turns of one contender at one case are pooled."""
@@ -38,9 +39,8 @@ class Report:
         rows = []
         for peer, theirs in self.figures[case].items():
             if peer != OURS:
-                rows.append(
-                    (peer, "ms", ours["milliseconds"]["0.5"], theirs["milliseconds"]["0.5"], case.targets[peer])
-                )
+                medians = ours["milliseconds"]["0.5"], theirs["milliseconds"]["0.5"]
+                rows.append((peer, "ms", *medians, case.targets.get(peer)))
             if peer == "plain" and ours["saved_bytes"]:
                 rows.append(
                     (peer, "MiB", ours["saved_bytes"] / 2**20, theirs["saved_bytes"] / 2**20, case.saved_target)
@@ -50,28 +50,31 @@ class Report:
             for peer, unit, mine, other, target in rows
         ]
 
-    def write(self, path):
-        results = {
-            "device": machine.describe(self.device),
-            "backend": backends.choice.name,
-            "versions": self.versions,
-            "cases": {
-                case.name: {"shape": case.shape, "contenders": figures, "ratios": self.ratios(case)}
-                for case, figures in self.figures.items()
-            },
+    def results(self):
+        cases = {
+            case.name: {"shape": case.shape, "contenders": self.figures[case], "ratios": self.ratios(case)}
+            for case in dict.fromkeys([*self.figures, *self.kernels])
         }
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(results, indent=1) + "\n")
+        for case, kernels in self.kernels.items():
+            cases[case.name]["kernels"] = kernels
+        device, backend = machine.describe(self.device), backends.choice.name
+        return {"device": device, "backend": backend, "versions": self.versions, "cases": cases}
 
-    def table(self):
-        rows = []
-        for case, figures in self.figures.items():
-            if list(figures) == [OURS]:
-                rows.append((case.name, "", f"{figures[OURS]['milliseconds']['0.5']:.3f}", "", "ms", "", "", ""))
-            for row in self.ratios(case):
-                ratio, target = row["ratio"], row["target"]
-                verdict = ("", "") if target is None else (f"{target:g}x", "met" if ratio >= target else "MISSED")
-                values = (f"{row['ours']:.3f}", f"{row['theirs']:.3f}", row["unit"], f"{ratio:.2f}x")
-                rows.append((case.name, row["peer"], *values, *verdict))
-        header = ("case", "peer", "ours", "peer", "", "ratio", "target", "")
-        return rows and [machine.describe(self.device), *(ROW.format(*row).rstrip() for row in (header, *rows))]
+    def write(self, path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(self.results(), indent=1) + "\n")
+
+
+def table(results):
+    """The lines of a table of what `Report.results` gives; none if nothing of ours was timed."""
+    rows = []
+    for name, case in results["cases"].items():
+        if list(case["contenders"]) == [OURS]:
+            rows.append((name, "", f"{case['contenders'][OURS]['milliseconds']['0.5']:.3f}", "", "ms", "", "", ""))
+        for row in case["ratios"]:
+            ratio, target = row["ratio"], row["target"]
+            verdict = ("", "") if target is None else (f"{target:g}x", "met" if ratio >= target else "MISSED")
+            values = (f"{row['ours']:.3f}", f"{row['theirs']:.3f}", row["unit"], f"{ratio:.2f}x")
+            rows.append((name, row["peer"], *values, *verdict))
+    header = ("case", "peer", "ours", "peer", "", "ratio", "target", "")
+    return rows and [results["device"], *(ROW.format(*row).rstrip() for row in (header, *rows))]

@@ -9,13 +9,24 @@ import functools
 import pytest
 import torch
 
-from benchmarks.detectors import CLASSES, DEVICE, ON_GPU, OUTPUT_TOLERANCE, checked_inference, deployed, detector
-from benchmarks.peers import FORMATS
+from benchmarks.detectors import (
+    CLASSES,
+    DEVICE,
+    ON_GPU,
+    OUTPUT_TOLERANCE,
+    check_backward,
+    checked_inference,
+    deployed,
+    detector,
+)
+from benchmarks.peers import FORMATS, contests
 from benchmarks.report import OURS
 from benchmarks.yolo_peers import INFERENCE_PEERS, ultralytics_training
+from steelblocks import use_backend
 from steelblocks.bench.cases import Case
+from steelblocks.bench.check import exact_reference, relative_error
 from steelblocks.bench.measure import fastest
-from steelblocks.bench.workload import exact_reference, relative_error, waiting
+from steelblocks.bench.workload import waiting
 from steelblocks.harness.batches import Batch
 from steelblocks.harness.images import to_input
 from steelblocks.harness.learner import Learner
@@ -24,9 +35,7 @@ from steelblocks.harness.processes import Processes
 from steelblocks.harness.recipe import Recipe
 
 TURNS, BATCH_SIZE, TRAINING_SIDE = 3, 32, 640 if ON_GPU else 224
-# Rounding moves maxima and the assignment of boxes, so the gradient agrees less closely than the output does.
-# Rounding each layer to fp16 moves the LLR gradient by 0.3; an unrelated direction is 1.4 away.
-GRADIENT_TOLERANCE = 0.7 if ON_GPU else 5e-2
+STEP_TOLERANCE = 5e-2  # between the gradient that the optimiser gets, and one from eager calls of the same kernels
 
 # Speed-ups over Ultralytics: on a CPU in inference, over its ONNX export and in training; then over its CUDA graph.
 TARGETS = {"yolo11n": (1.4, 1.0, 1.3, 1.3), "efas-yolo-n": (1.4, None, 1.2, 1.3), "yolo11n-llr": (1.1, None, 1.0, 1.0)}
@@ -34,7 +43,7 @@ TARGETS = {"yolo11n": (1.4, 1.0, 1.3, 1.3), "efas-yolo-n": (1.4, None, 1.2, 1.3)
 pytestmark = pytest.mark.usefixtures("steady_allocator")
 
 
-def turns(mode):
+def cases(mode):
     for name, (inference, runtime, training, graph) in TARGETS.items():
         if mode == "training":
             shape, targets = (BATCH_SIZE, 3, TRAINING_SIDE, TRAINING_SIDE), {"ultralytics": 1.5 if ON_GPU else training}
@@ -42,22 +51,38 @@ def turns(mode):
             shape, targets = (1, 3, 640, 640), {"ultralytics": 3, "ultralytics_graph": graph}
         else:
             shape, targets = (1, 3, 640, 640), {"ultralytics": inference, "onnxruntime": runtime}
-        case = Case(name, functools.partial(detector, name), shape, mode, targets)
-        for turn in range(1, TURNS + 1):
-            for contender in (OURS, *targets):
-                yield pytest.param(case, contender, id=f"{case.name}-{contender}-turn{turn}")
+        yield Case(name, functools.partial(detector, name), shape, mode, targets)
+
+
+def turns(cases):
+    """The reference back end has one turn."""
+    pairs = [
+        pytest.param(case, contender, id=f"{case.name}-{contender}-turn{turn}")
+        for case in cases
+        for turn in range(1, TURNS + 1)
+        for contender in (OURS, *case.targets, *["reference"] * (turn == TURNS))
+    ]
+    return pytest.mark.parametrize(("case", "contender"), pairs)
+
+
+INFERENCE, TRAINING = list(cases("deployed")), list(cases("training"))
 
 
 def model_name(case, contender):
-    return case.label if contender == OURS else "yolo11n"
+    return "yolo11n" if contender in case.targets else case.label
+
+
+def on_reference(model, images):
+    return use_backend("reference")(deployed(model, images))
 
 
 @functools.cache
 def inference_step(name, contender, shape):
-    return checked_inference(detector(name), deployed if contender == OURS else INFERENCE_PEERS[contender], shape)
+    make_step = (INFERENCE_PEERS | {OURS: deployed, "reference": on_reference})[contender]
+    return checked_inference(detector(name), make_step, shape, is_peer=contender != OURS)
 
 
-@pytest.mark.parametrize(("case", "contender"), list(turns("deployed")))
+@turns(INFERENCE)
 def test_inference(case, contender, record):
     record(case, contender, *inference_step(model_name(case, contender), contender, case.shape))
 
@@ -79,37 +104,70 @@ def direction(tensors):
     return torch.nn.functional.normalize(torch.cat([t.flatten() for t in tensors]), dim=0)
 
 
+def eager_pass(name, half):
+    """The loss terms, and the parameters of the copy of the model that gave them."""
+    model, batch = copy.deepcopy(detector(name)).to(DEVICE, memory_format=torch.channels_last).train(), training_batch()
+    with torch.autocast(DEVICE.type, torch.float16, enabled=half):
+        maps = model(to_input(batch.pixels, 3, DEVICE))
+    return detection_loss(maps, batch.boxes.to(DEVICE)), [p for p in model.parameters() if p.requires_grad]
+
+
 @functools.cache
-def expected_training(name):
-    model, batch = copy.deepcopy(detector(name)).to(DEVICE).train(), training_batch()
+@torch.no_grad()
+def expected_terms(name):
     with exact_reference():
-        terms = detection_loss(model(to_input(batch.pixels, 3, DEVICE)), batch.boxes.to(DEVICE))
-        gradients = torch.autograd.grad(terms.sum(), [p for p in model.parameters() if p.requires_grad])
-    return terms.detach(), direction(gradients)
+        return eager_pass(name, half=False)[0]
 
 
-@functools.cache
-def checked_training(name, contender):
-    """The learning rate is 0, so each step does the same work, and Adam's first moment points along the gradient."""
-    batch, model = training_batch(), copy.deepcopy(detector(name))
-    expected_terms, expected_direction = expected_training(name)
-    if contender == OURS:
-        sizes = {"image_size": TRAINING_SIDE, "batch_size": BATCH_SIZE, "step_images": BATCH_SIZE}
-        learner = Learner(model, Recipe(learning_rate=0, **sizes), 1, Processes(DEVICE))
-        step, optimizer = functools.partial(learner.learn, 0, batch), learner.optimizer
-    else:
-        choices = [ultralytics_training(model, batch, DEVICE, memory_format) for memory_format in FORMATS]
-        step, model, optimizer = choices[fastest([waiting(choice[0], DEVICE) for choice in choices])]
+def checked_loss(name, step):
+    """The warm step, and the error of its loss terms."""
     step = waiting(step, DEVICE)
     for _ in range(16 if ON_GPU else 1):  # fp16 skips steps until it has found its loss scale
         terms = step()
-    moments = direction(optimizer.state[p]["exp_avg"] for p in model.parameters() if p.requires_grad)
-    errors = relative_error(terms, expected_terms), relative_error(moments, expected_direction)
-    assert errors[0] <= OUTPUT_TOLERANCE
-    assert errors[1] <= GRADIENT_TOLERANCE
-    return step, max(errors)
+    error = relative_error(terms, expected_terms(name))
+    assert error <= OUTPUT_TOLERANCE
+    return step, error
 
 
-@pytest.mark.parametrize(("case", "contender"), list(turns("training")))
+def learner_of(name):
+    """The learning rate is 0, so each step does the same work, and Adam's first moment points along the gradient."""
+    sizes = {"image_size": TRAINING_SIDE, "batch_size": BATCH_SIZE, "step_images": BATCH_SIZE}
+    return Learner(copy.deepcopy(detector(name)), Recipe(learning_rate=0, **sizes), 1, Processes(DEVICE))
+
+
+@functools.lru_cache(maxsize=1)  # each holds gigabytes
+def our_training(name):
+    """The kernels are held to the reference, and then the whole step to the kernels."""
+    learner, batch = learner_of(name), training_batch()
+    step, loss_error = checked_loss(name, functools.partial(learner.learn, 0, batch))
+    gradient_error = check_backward(detector(name), to_input(batch.pixels, 3, DEVICE))
+    terms, parameters = eager_pass(name, ON_GPU)
+    gradients = torch.autograd.grad(terms.sum() * BATCH_SIZE * learner.scaler.get_scale(), parameters)
+    moments = [learner.optimizer.state[p]["exp_avg"] for p in learner.parameters.values()]
+    assert relative_error(direction(moments), direction(gradients)) <= STEP_TOLERANCE
+    return step, max(loss_error, gradient_error)
+
+
+def reference_training(name):
+    with use_backend("reference"):
+        learner = learner_of(name)
+    return checked_loss(name, use_backend("reference")(functools.partial(learner.learn, 0, training_batch())))
+
+
+@functools.cache
+def peer_training(name):
+    """Its loss shows that it does the same work; its gradients are autograd's own."""
+    steps = [ultralytics_training(detector(name), training_batch(), DEVICE, layout) for layout in FORMATS]
+    return checked_loss(name, steps[fastest([waiting(step, DEVICE) for step in steps])])
+
+
+@turns(TRAINING)
 def test_training(case, contender, record):
-    record(case, contender, *checked_training(model_name(case, contender), contender))
+    make_step = {OURS: our_training, "reference": reference_training, "ultralytics": peer_training}[contender]
+    record(case, contender, *make_step(model_name(case, contender)))
+
+
+@contests([*INFERENCE, *reversed(TRAINING)], lambda case: [])
+def test_profile(case, contender, profile):
+    step, _ = our_training(case.label) if case.training else inference_step(case.label, OURS, case.shape)
+    profile(case, step)

@@ -14,6 +14,7 @@ import steelblocks
 from benchmarks import peers, yolo_peers
 from benchmarks.commands import Prediction
 from benchmarks.detectors import CLASS_NAMES, DEVICE, ON_GPU, OUTPUT_TOLERANCE, checked_inference, deployed, detector
+from benchmarks.peers import contests
 from benchmarks.report import OURS
 from steelblocks.bench.cases import Case
 from steelblocks.bench.workload import Workload
@@ -25,11 +26,6 @@ IMAGES = {"small": (1, 3, 96, 160), "large": (LARGE_BATCH, 3, 736, 1280)}
 
 pytestmark = pytest.mark.usefixtures("steady_allocator")
 workload_of = functools.lru_cache(maxsize=1)(Workload)
-
-
-def contests(cases):
-    pairs = [pytest.param(case, name, id=f"{case.name}-{name}") for case in cases for name in (OURS, *case.targets)]
-    return pytest.mark.parametrize(("case", "contender"), pairs)
 
 
 def sized(label, build, small, large, peer, **settings):
@@ -91,7 +87,7 @@ def detector_cases(mode, peer):
 
 @functools.cache
 def peer_step(name, shape):
-    return checked_inference(detector("yolo11n"), yolo_peers.INFERENCE_PEERS[name], shape)
+    return checked_inference(detector("yolo11n"), yolo_peers.INFERENCE_PEERS[name], shape, is_peer=True)
 
 
 def record_detector(case, contender, make_step, record):

@@ -56,7 +56,7 @@ INFERENCE_PEERS = {peer.__name__: peer for peer in (ultralytics, ultralytics_gra
 
 
 def ultralytics_training(ours, batch, device, memory_format):
-    """What its trainer does with a loaded batch, at a learning rate of 0: the step, the model and its optimiser."""
+    """What its trainer does with a loaded batch, at a learning rate of 0."""
     model = as_ultralytics(ours).to(device, memory_format=memory_format).train()
     from ultralytics.cfg import get_cfg
     from ultralytics.utils.torch_utils import ModelEMA
@@ -82,4 +82,4 @@ def ultralytics_training(ours, batch, device, memory_format):
         average.update(model)
         return terms.detach() / batch.total
 
-    return step, model, optimizer
+    return step

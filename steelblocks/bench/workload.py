@@ -3,8 +3,8 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,32 +12,10 @@ from torch import Tensor, nn
 
 import steelblocks
 from steelblocks.bench.cases import Case
+from steelblocks.bench.check import Expected, exact_reference
 
 # Runs once, waits for the device, and gives the result followed by any gradients.
 Step = Callable[[], list[Tensor]]
-
-# The largest relative error of a result, and of a gradient. Gradients jump where a sample crosses a pixel's edge or a
-# maximum changes place, which rounding alone can bring about.
-TOLERANCES = {torch.float32: (1e-4, 1e-2), torch.float16: (5e-3, 2e-1)}
-
-
-class WrongResultError(RuntimeError):
-    """A step's answer is too far from the reference's for its time to mean anything."""
-
-
-def relative_error(actual: Tensor, expected: Tensor, floor: float = 0.0) -> float:
-    """The norm of the difference over that of `expected` or `floor`; infinite for a NaN or another shape."""
-    if actual.shape != expected.shape:
-        return math.inf
-    error = float((actual.detach().float() - expected).norm() / expected.norm().clamp(min=floor))
-    return math.inf if math.isnan(error) else error
-
-
-@contextmanager
-def exact_reference() -> Iterator[None]:
-    """The reference back end, without the TF32 that cuDNN would use for fp32."""
-    with steelblocks.use_backend("reference"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
 
 
 def waiting(step: Step, device: torch.device) -> Step:
@@ -49,6 +27,13 @@ def waiting(step: Step, device: torch.device) -> Step:
         return answer
 
     return step_and_wait if device.type == "cuda" else step
+
+
+def warm(step: Step) -> list[Tensor]:
+    """The answer of the third call. By then launches are planned, and any graph has been captured."""
+    step()
+    step()
+    return step()
 
 
 @torch.no_grad()
@@ -131,29 +116,18 @@ class Workload:
             return self.step(self.module, self.case.memory_format, wrap=steelblocks.deploy)
         return self.step(self.module, self.case.memory_format)
 
+    def reference(self) -> Step:
+        """The same on the reference back end."""
+        return steelblocks.use_backend("reference")(self.ours())
+
     @functools.cached_property
-    def expected(self) -> list[Tensor]:
+    def expected(self) -> Expected:
         """On contiguous maps: torch's channels-last BatchNorm on a CPU is off by 2e-4 over a million pixels."""
         with exact_reference():
-            return self.step(self.module, torch.contiguous_format, torch.float32)()
+            exact = self.step(self.module, torch.contiguous_format, torch.float32)()
+            rounded = None if self.dtype == torch.float32 else self.step(self.module, torch.contiguous_format)()
+        return Expected(exact, rounded, exact[0][:, 0].numel())
 
-    def check(self, answer: Sequence[Tensor], tolerances: tuple[float, float] | None = None) -> float:
-        """The largest relative error of a result and of any gradients that follow it.
-
-        Raises:
-            WrongResultError: If one is beyond its tolerance.
-        """
-        result_tolerance, gradient_tolerance = tolerances or TOLERANCES[self.dtype]
-        result, *gradients = self.expected
-        errors = [("the result", relative_error(answer[0], result), result_tolerance)]
-        if len(answer) > 1:
-            # A bias in front of a BatchNorm has the gradient 0, plus noise on the scale of the other gradients.
-            floor = max(float(gradient.norm()) for gradient in gradients) / 100
-            errors += [
-                (f"gradient {index}", relative_error(actual, expected, floor), gradient_tolerance)
-                for index, (actual, expected) in enumerate(zip(answer[1:], gradients, strict=True))
-            ]
-        for what, error, tolerance in errors:
-            if error > tolerance:
-                raise WrongResultError(f"{self.case.name}: {what} is off by {error:.1e}, more than {tolerance:.0e}")
-        return max(error for _, error, _ in errors)
+    def check(self, answer: Sequence[Tensor], tolerance: float | None = None) -> float:
+        """See `Expected.check`."""
+        return self.expected.check(self.case.name, answer, tolerance)

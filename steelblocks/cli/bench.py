@@ -1,18 +1,20 @@
 """Check and time each block on this machine, beside its PyTorch reference.
 
 A row gives the largest relative error of the result and the gradients, the median time, and in training the memory
-that autograd keeps. A wrong result gets no time, and the command then fails.
+that autograd keeps. It says so if the reference ran in place of a kernel. A case that is wrong, crashes or does not
+fit gets no time, and the command then fails.
 """
 
 import argparse
 
 import torch
 
-from steelblocks import use_backend
+from steelblocks import backends
 from steelblocks.bench import machine
 from steelblocks.bench.cases import Case, cases
+from steelblocks.bench.check import WrongResultError
 from steelblocks.bench.measure import SavedMemory, median_seconds
-from steelblocks.bench.workload import Workload, WrongResultError
+from steelblocks.bench.workload import Workload
 
 SECONDS_PER_FIGURE = 0.15
 ROW = "{:<36}{:<16}{:>8}{:>10}{:>14}{:>10}{:>11}{:>15}"
@@ -24,22 +26,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=int, metavar="B", help="default: each case's own")
 
 
-def _figures(case: Case, device: torch.device) -> list[str]:
+def _fallbacks(served: dict[str, set[str]]) -> str:
+    if all(names == {"reference"} for names in served.values()):
+        return "  no kernel ran, only the reference"
+    lost = [operation for _, operation in backends.failed if operation in served]
+    return f"  the reference ran {', '.join(lost)}" if lost else ""
+
+
+def _row(case: Case, device: torch.device) -> str:
     workload = Workload(case, device)
-    ours, reference = workload.ours(), workload.step(workload.module, case.memory_format)
-    saved, reference_saved = SavedMemory(), SavedMemory()
-    with saved:
+    ours, saved, reference_saved = workload.ours(), SavedMemory(), SavedMemory()
+    with backends.recording() as served, saved:
         answer = ours()
-    error = workload.check(answer)
+    # A later call takes another path than the first: its launches are planned, or replayed from a graph.
+    error = max(workload.check(answer), workload.check(ours()))
     seconds = median_seconds(ours, SECONDS_PER_FIGURE)
-    with use_backend("reference"):
+    with backends.use_backend("reference"):
+        reference = workload.step(workload.module, case.memory_format)
         with reference_saved:
             reference_seconds = median_seconds(reference, 0)
         if device.type == "cuda" or reference_seconds < 0.5:  # a slower call gains nothing from a warm-up
             reference_seconds = median_seconds(reference, SECONDS_PER_FIGURE)
     times = [f"{1e3 * seconds:.2f}", f"{1e3 * reference_seconds:.2f}", f"{reference_seconds / seconds:.1f}x"]
     memory = [f"{kept.bytes / 2**20:.1f}" if case.training else "" for kept in (saved, reference_saved)]
-    return [f"{error:.0e}", *times, *memory]
+    row = ROW.format(case.name, "x".join(map(str, case.shape)), f"{error:.0e}", *times, *memory)
+    return row.rstrip() + _fallbacks(served)
+
+
+def _failure(case: Case, error: Exception) -> str:
+    if isinstance(error, WrongResultError):
+        return f"WRONG {error}"
+    if isinstance(error, torch.OutOfMemoryError):
+        return f"UNCHECKED {case.name}: it does not fit in this device's memory; try a smaller --batch-size"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"CRASHED {case.name}: {type(error).__name__}: {first_line}"
+
+
+def _is_usable(device: torch.device) -> bool:
+    """After a fault, CUDA refuses all further work from the process."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _chosen(args: argparse.Namespace, device: torch.device) -> list[Case]:
@@ -62,12 +92,13 @@ def run(args: argparse.Namespace) -> int:
     chosen, status = _chosen(args, device), 0
     print(f"{machine.describe(device)}; torch {torch.__version__}")
     print(ROW.format("case", "input", "error", "ms", "reference ms", "speed-up", "saved MiB", "reference MiB"))
-    for case in chosen:
+    for index, case in enumerate(chosen, 1):
         try:
-            row = ROW.format(case.name, "x".join(map(str, case.shape)), *_figures(case, device))
-        except WrongResultError as error:
-            row, status = f"WRONG {error}", 1
-        except torch.OutOfMemoryError:
-            row = f"{case.name:<36}does not fit in this device's memory; try a smaller --batch-size"
-        print(row.rstrip(), flush=True)
+            row = _row(case, device)
+        except Exception as error:
+            row, status = _failure(case, error), 1
+        print(row, flush=True)
+        if status and chosen[index:] and not _is_usable(device):
+            print("UNCHECKED, since that fault ends this process's use of the GPU:", *(c.name for c in chosen[index:]))
+            break
     return status

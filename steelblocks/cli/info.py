@@ -16,6 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _status(backend: str) -> str:
     if reason := backends.missing_reason(backend):
         return f"not available: {reason}"
+    reasons = {index: backends.device_reason(backend, index) for index in range(torch.cuda.device_count())}
+    if lost := [f"not available on cuda:{index}: {reason}" for index, reason in reasons.items() if reason]:
+        return "; ".join(["available"] * (len(lost) < len(reasons)) + lost)
     if backend == "cpu":
         return f"available ({importlib.import_module(backends.PACKAGES[backend]).INSTRUCTION_SET})"
     return "available"

@@ -1,5 +1,6 @@
 """The parts of benchmarks/ that would give a wrong figure without failing."""
 
+import copy
 from xml.etree import ElementTree
 
 import pytest
@@ -7,11 +8,11 @@ import torch
 
 from benchmarks import ablations, chart
 from benchmarks.commands import Prediction
-from benchmarks.detectors import checked_inference, deployed
+from benchmarks.detectors import check_backward, checked_inference, deployed, detector
 from benchmarks.report import OURS, Report
-from steelblocks import create_model
+from steelblocks import backends, create_model
 from steelblocks.bench.cases import cases
-from steelblocks.bench.workload import WrongResultError
+from steelblocks.bench.check import WrongResultError
 
 
 @pytest.mark.parametrize(("name", "expected"), [("yolo11n-llr", 7.75), ("efas-yolo-n", 5.565)])
@@ -23,8 +24,22 @@ def test_a_detector_with_a_wrong_output_is_refused():
     def spoiled(model, images):
         return lambda: [deployed(model, images)()[0] * 1.5]
 
-    with pytest.raises(WrongResultError, match="yolo11n's output"):
+    with pytest.raises(WrongResultError, match=r"yolo11n: .* the box centres"):
         checked_inference(create_model("yolo11n", 6).eval(), spoiled, (1, 3, 32, 32))
+
+
+def test_a_fault_in_one_layer_s_half_precision_gradients_is_refused():
+    """At this size one jump may move a gradient by 14%; at the benchmark's, by 0.9%."""
+    model, images = copy.deepcopy(detector("yolo11n")), torch.rand(2, 3, 160, 160)
+    assert check_backward(model, images, half=True) < 0.05
+
+    def spoil(layer, inputs, output):
+        if backends.choice.name != "reference":
+            output.register_hook(lambda grad: grad * 1.3)
+
+    model.model[-2].register_forward_hook(spoil)
+    with pytest.raises(WrongResultError, match="gradient"):
+        check_backward(model, images, half=True)
 
 
 def test_a_command_s_detections_are_held_to_the_reference(tmp_path):
