@@ -16,6 +16,7 @@ from steelblocks.ops.window import output_shape
 
 from . import conv_dense, conv_depthwise
 from .activation import activate
+from .conv_window import Window
 from .launch import kernel, needs_int64
 from .tiles import WARPS, load, locate, program_share, store, tile_maps
 
@@ -44,7 +45,7 @@ def forward(
     activation: str,
 ) -> list[Tensor]:
     bias = None if bias is None else bias.contiguous()
-    shape = output_shape(input.shape, weight.shape, window)
+    shape, window = output_shape(input.shape, weight.shape, window), Window(*window)
     if is_channels_last(input) and math.prod(shape) < 1 << 30 and not needs_int64(input, weight, skip):
         if groups == 1 and conv_dense.is_faster(shape, weight):
             result = empty_pixels(input, *shape)

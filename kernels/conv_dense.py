@@ -7,7 +7,7 @@ compiled in is the length of the vectors that they divide into. Offsets are 32-b
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -17,46 +17,65 @@ from steelblocks.layout import pitched
 from steelblocks.ops.activation import ACTIVATION_CODES
 
 from .activation import activate
+from .conv_window import Window
 from .division import quotient, reciprocal, whole
 from .dot import dot
-from .launch import block_size, cdiv, processors
+from .launch import block_size, cdiv, kernel, processors
 
-POINTWISE = (1, 1, 0, 0, 1, 1)
-_SIZES = ["skip_pitch", "pixels", "height", "width", "out_height", "out_width", "stride_y", "stride_x", "filters"]
+
+class Part(NamedTuple):
+    """One of the maps that are read. Its sizes are compiled in if it is read a value at a time."""
+
+    pointer: Tensor
+    pitch: Any
+    channels: Any
+    scale: tl.constexpr
+
+
+class Taps(NamedTuple):
+    """What is compiled in of a window."""
+
+    kernel_width: int
+    padding_y: int
+    padding_x: int
+    dilation_y: int
+    dilation_x: int
 
 
 @triton.jit
-def _read_window(part, corner, top, left, k, depth, per_tap, height, width, WINDOW: tl.constexpr, VECTOR: tl.constexpr):
-    """Place `k` of the windows that start at (top, left), which is pixel `corner` of the batch."""
-    tap = k // part[2] if VECTOR == 1 else quotient(k // VECTOR, per_tap)
-    down, across = tap // WINDOW[0] * WINDOW[3], tap % WINDOW[0] * WINDOW[4]
-    pitch = whole(part[1], VECTOR)
-    offset = (down * width + across) * pitch - tap * whole(part[2], VECTOR) + k
+def _read_window(
+    part, corner, top, left, k, depth, by_tap_vectors, height, width, TAPS: tl.constexpr, VECTOR: tl.constexpr
+):
+    """Element `k` of the windows that start at (top, left), which is pixel `corner` of the batch."""
+    tap = k // part.channels if VECTOR == 1 else quotient(k // VECTOR, by_tap_vectors)
+    down, across = tap // TAPS.kernel_width * TAPS.dilation_y, tap % TAPS.kernel_width * TAPS.dilation_x
+    pitch = whole(part.pitch, VECTOR)
+    offset = (down * width + across) * pitch - tap * whole(part.channels, VECTOR) + k
     y, x = (top + tl.where(k < depth, down, 1 << 30)).to(tl.uint32), (left + across).to(tl.uint32)
     inside = (y < tl.cast(height, tl.uint32)) & (x < tl.cast(width, tl.uint32))
-    return tl.load(part[0] + (corner * pitch + offset), inside, 0.0)
+    return tl.load(part.pointer + (corner * pitch + offset), inside, 0.0)
 
 
 @triton.jit
-def _source_pixel(scale: tl.constexpr, pixel, width, per_row):
+def _source_pixel(scale: tl.constexpr, pixel, width, by_width):
     """The pixel of a smaller map that is repeated at `pixel`."""
     if scale != 1:
-        row = quotient(pixel, per_row)
+        row = quotient(pixel, by_width)
         pixel = row // scale * (width // scale) + (pixel - row * width) // scale
     return pixel
 
 
 @triton.jit
-def _read_parts(parts, pixel, k, depth, width, per_row, VECTOR: tl.constexpr):
+def _read_parts(parts, pixel, k, depth, width, by_width, VECTOR: tl.constexpr):
     """Channel `k` of the parts' concatenation."""
-    source = parts[0][0] + k
-    offset = _source_pixel(parts[0][3], pixel, width, per_row) * whole(parts[0][1], VECTOR)
+    source = parts[0].pointer + k
+    offset = _source_pixel(parts[0].scale, pixel, width, by_width) * whole(parts[0].pitch, VECTOR)
     start = 0
     for index in tl.static_range(1, len(parts)):
-        start += whole(parts[index - 1][2], VECTOR)
+        start += whole(parts[index - 1].channels, VECTOR)
         later = k // VECTOR >= start // VECTOR
-        source = tl.where(later, parts[index][0] + (k - start), source)
-        own = _source_pixel(parts[index][3], pixel, width, per_row) * whole(parts[index][1], VECTOR)
+        source = tl.where(later, parts[index].pointer + (k - start), source)
+        own = _source_pixel(parts[index].scale, pixel, width, by_width) * whole(parts[index].pitch, VECTOR)
         offset = tl.where(later, own, offset)
     source += offset
     if VECTOR > 1:  # a choice between pointers halves the alignment that Triton sees
@@ -64,28 +83,28 @@ def _read_parts(parts, pixel, k, depth, width, per_row, VECTOR: tl.constexpr):
     return tl.load(source, k < depth, 0.0)
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "per_tile", "per_row", "per_image", "per_tap"])
+@kernel
 def _dense_conv(
     result,
     parts,
     weight,
     bias,
     skip,
-    skip_pitch,
-    pixels,
-    height,
-    width,
-    out_height,
-    out_width,
-    stride_y,
-    stride_x,
+    skip_pitch: tl.int32,
+    pixels: tl.int32,
+    height: tl.int32,
+    width: tl.int32,
+    out_height: tl.int32,
+    out_width: tl.int32,
+    stride_y: tl.int32,
+    stride_x: tl.int32,
     depth,
-    filters,
-    per_tile,
-    per_row,
-    per_image,
-    per_tap,
-    WINDOW: tl.constexpr,
+    filters: tl.int32,
+    by_filter_blocks: tl.int64,
+    by_out_width: tl.int64,
+    by_out_height: tl.int64,
+    by_tap_vectors: tl.int64,
+    TAPS: tl.constexpr,
     VECTOR: tl.constexpr,
     OUT_VECTOR: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -93,41 +112,41 @@ def _dense_conv(
     FILTERS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """A part is its tensor, pitch, channels and scale. `WINDOW` is the kernel's width, the padding and the dilation."""
+    """Each `by_` argument is a `reciprocal`. `TAPS` is None for a 1×1 convolution."""
     depth, filters = whole(depth, VECTOR), whole(filters, OUT_VECTOR)
-    row_block = quotient(tl.program_id(0), per_tile)
+    row_block = quotient(tl.program_id(0), by_filter_blocks)
     column_block = tl.program_id(0) - row_block * tl.cdiv(filters, FILTERS)
     rows, columns = row_block * PIXELS + tl.arange(0, PIXELS), column_block * FILTERS + tl.arange(0, FILTERS)
     pixel = tl.minimum(rows, pixels - 1)[:, None]
-    if WINDOW is not None:
-        line = quotient(pixel, per_row)
-        image = quotient(line, per_image)
-        top = (line - image * out_height) * stride_y - WINDOW[1]
-        left = (pixel - line * out_width) * stride_x - WINDOW[2]
+    if TAPS is not None:
+        line = quotient(pixel, by_out_width)
+        image = quotient(line, by_out_height)
+        top = (line - image * out_height) * stride_y - TAPS.padding_y
+        left = (pixel - line * out_width) * stride_x - TAPS.padding_x
         corner = (image * height + top) * width + left
     weight += tl.minimum(columns, filters - 1)[None, :] * depth
-    exists = (rows < pixels)[:, None] & (columns < filters)[None, :]
+    mask = (rows < pixels)[:, None] & (columns < filters)[None, :]
 
     if bias is not None:
-        shift = tl.load(bias + columns, columns < filters)
+        bias_row = tl.load(bias + columns, columns < filters)
     if skip is not None:
-        skipped = tl.load(skip + (rows[:, None] * whole(skip_pitch, OUT_VECTOR) + columns[None, :]), exists)
+        skip_tile = tl.load(skip + (rows[:, None] * whole(skip_pitch, OUT_VECTOR) + columns[None, :]), mask)
     total = tl.zeros((PIXELS, FILTERS), tl.float32)
     for start in range(0, depth, DEPTH):
-        places = start + tl.arange(0, DEPTH)
-        k = places[None, :]
-        if WINDOW is None:
-            values = _read_parts(parts, pixel, k, depth, width, per_row, VECTOR)
+        elements = start + tl.arange(0, DEPTH)
+        k = elements[None, :]
+        if TAPS is None:
+            values = _read_parts(parts, pixel, k, depth, width, by_out_width, VECTOR)
         else:
-            values = _read_window(parts[0], corner, top, left, k, depth, per_tap, height, width, WINDOW, VECTOR)
-        weights = tl.load(weight + places[:, None], (places < depth)[:, None], 0.0)
+            values = _read_window(parts[0], corner, top, left, k, depth, by_tap_vectors, height, width, TAPS, VECTOR)
+        weights = tl.load(weight + elements[:, None], (elements < depth)[:, None], 0.0)
         total = dot(values, weights, total, result.dtype.element_ty, "ieee")
     if bias is not None:
-        total += shift.to(tl.float32)[None, :]
+        total += bias_row.to(tl.float32)[None, :]
     total = activate(total, ACTIVATION)
     if skip is not None:
-        total += skipped.to(tl.float32)
-    tl.store(result + (rows[:, None] * filters + columns[None, :]), total, exists)
+        total += skip_tile.to(tl.float32)
+    tl.store(result + (rows[:, None] * filters + columns[None, :]), total, mask)
 
 
 class Tile(NamedTuple):
@@ -140,14 +159,15 @@ class Tile(NamedTuple):
 
 def choose_tile(pixels: int, filters: int, depth: int, vector: int, processors: int) -> Tile:
     if vector < 8:
-        return Tile(128, block_size(filters, 16, 32), 32, 4, 1)
+        return Tile(pixels=128, filters=block_size(filters, 16, 32), depth=32, warps=4, stages=1)
     columns = block_size(filters, 16, 128)
     if cdiv(pixels, 128) * cdiv(filters, columns) >= 2 * processors:
-        return Tile(128, columns, 32 if depth < 256 else 64, 8 if columns == 128 else 4, 3)
-    for rows, widest in ((64, 64), (64, 32)):
-        if cdiv(pixels, rows) * cdiv(filters, widest) >= 0.7 * processors:
-            return Tile(rows, min(columns, widest), 64, 4, 4)
-    return Tile(32, min(columns, 32), 128, 4, 4)
+        warps = 8 if columns == 128 else 4
+        return Tile(pixels=128, filters=columns, depth=32 if depth < 256 else 64, warps=warps, stages=3)
+    for widest in (64, 32):
+        if cdiv(pixels, 64) * cdiv(filters, widest) >= 0.7 * processors:
+            return Tile(pixels=64, filters=min(columns, widest), depth=64, warps=4, stages=4)
+    return Tile(pixels=32, filters=min(columns, 32), depth=128, warps=4, stages=4)
 
 
 def is_faster(shape: Sequence[int], weight: Tensor) -> bool:
@@ -167,41 +187,51 @@ def convolve(
     weight: Tensor,
     bias: Tensor | None,
     skip: Tensor | None,
-    window: Sequence[int],
+    window: Window,
     activation: str,
 ) -> Tensor:
     """Fills `result`, which is channels-last. Only a 1×1 convolution takes several parts, or scales other than 1."""
-    n, filters, out_height, out_width = result.shape
+    images, filters, out_height, out_width = result.shape
     maps = [(*pitched(x), x.shape[1]) for x in parts]
     skip, skip_pitch = (None, 0) if skip is None else pitched(skip)
     vector = math.gcd(8, *(size for x, *sizes in maps for size in (x.data_ptr() // 2, *sizes)))
-    pixels, depth = n * out_height * out_width, weight.numel() // filters
-    pointwise = weight.shape[2:] == (1, 1) and tuple(window) == POINTWISE
+    pixels, depth = images * out_height * out_width, weight.numel() // filters
+    pointwise = weight.shape[2:] == (1, 1) and window == Window()
+    height, width = (result if pointwise else parts[0]).shape[2:]
+    taps = Taps(weight.shape[3], window.padding_y, window.padding_x, window.dilation_y, window.dilation_x)
     tile = choose_tile(pixels, filters, depth, vector, processors(result.device))
+    filter_blocks = cdiv(filters, tile.filters)
     known = tl.constexpr if vector == 1 else int  # or each value would cost a division
-    _dense_conv[(cdiv(pixels, tile.pixels) * cdiv(filters, tile.filters),)](
+    _dense_conv[(cdiv(pixels, tile.pixels) * filter_blocks,)](
         result,
         tuple(
-            (x, known(pitch), known(channels), tl.constexpr(scale))
+            Part(x, known(pitch), known(channels), tl.constexpr(scale))
             for (x, pitch, channels), scale in zip(maps, scales, strict=True)
         ),
         weight.permute(0, 2, 3, 1).contiguous(),
         bias,
         skip,
-        skip_pitch,
-        pixels,
-        *(result if pointwise else parts[0]).shape[2:],
-        out_height,
-        out_width,
-        *window[:2],
-        known(depth),
-        filters,
-        *map(reciprocal, (cdiv(filters, tile.filters), out_width, out_height, maps[0][2] // vector)),
-        None if pointwise else (weight.shape[3], *window[2:]),
-        vector,
-        math.gcd(8, filters, skip_pitch),
-        ACTIVATION_CODES[activation],
-        *tile[:3],
+        skip_pitch=skip_pitch,
+        pixels=pixels,
+        height=height,
+        width=width,
+        out_height=out_height,
+        out_width=out_width,
+        stride_y=window.stride_y,
+        stride_x=window.stride_x,
+        depth=known(depth),
+        filters=filters,
+        by_filter_blocks=reciprocal(filter_blocks),
+        by_out_width=reciprocal(out_width),
+        by_out_height=reciprocal(out_height),
+        by_tap_vectors=reciprocal(parts[0].shape[1] // vector),
+        TAPS=None if pointwise else taps,
+        VECTOR=vector,
+        OUT_VECTOR=math.gcd(8, filters, skip_pitch),
+        ACTIVATION=ACTIVATION_CODES[activation],
+        PIXELS=tile.pixels,
+        FILTERS=tile.filters,
+        DEPTH=tile.depth,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

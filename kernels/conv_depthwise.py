@@ -4,9 +4,8 @@ The weights may lie in any order, and are read in vectors if their channels are 
 """
 
 import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -14,75 +13,76 @@ from steelblocks.layout import pitched
 from steelblocks.ops.activation import ACTIVATION_CODES
 
 from .activation import activate
+from .conv_window import Window
 from .division import quotient, reciprocal, whole
-from .launch import block_size, cdiv, processors
+from .launch import block_size, cdiv, kernel, processors
 
 MAX_TAPS = 49  # they are unrolled
-_SIZES = ["pitch", "skip_pitch", "channels", "pixels", "height", "width", "out_height", "out_width"]
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "per_tile", "per_row", "per_image"])
+class WeightStrides(NamedTuple):
+    channel: int
+    y: int
+    x: int
+
+
+@kernel
 def _depthwise_conv(
     result,
-    source,
+    input,
     weight,
     bias,
     skip,
     weight_strides,
-    pitch,
-    skip_pitch,
-    channels,
-    pixels,
-    height,
-    width,
-    out_height,
-    out_width,
-    per_tile,
-    per_row,
-    per_image,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    pitch: tl.int32,
+    skip_pitch: tl.int32,
+    channels: tl.int32,
+    pixels: tl.int32,
+    height: tl.int32,
+    width: tl.int32,
+    out_height: tl.int32,
+    out_width: tl.int32,
+    by_channel_blocks: tl.int64,
+    by_out_width: tl.int64,
+    by_out_height: tl.int64,
+    KERNEL_HEIGHT: tl.constexpr,
+    KERNEL_WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
     VECTOR: tl.constexpr,
     ACTIVATION: tl.constexpr,
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ):
-    """`ROWS` and `COLUMNS` count taps. `WINDOW` is the stride, the padding and the dilation."""
+    """Each `by_` argument is a `reciprocal`."""
     pitch, channels = whole(pitch, VECTOR), whole(channels, VECTOR)
-    block = quotient(tl.program_id(0), per_tile)
+    block = quotient(tl.program_id(0), by_channel_blocks)
     channel = (tl.program_id(0) - block * tl.cdiv(channels, CHANNELS)) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     pixel = block * PIXELS + tl.arange(0, PIXELS)[:, None]
-    line = quotient(pixel, per_row)
-    image = quotient(line, per_image)
-    top = (line - image * out_height) * WINDOW[0] - WINDOW[2]
-    left = (pixel - line * out_width) * WINDOW[1] - WINDOW[3]
+    line = quotient(pixel, by_out_width)
+    image = quotient(line, by_out_height)
+    top = (line - image * out_height) * WINDOW.stride_y - WINDOW.padding_y
+    left = (pixel - line * out_width) * WINDOW.stride_x - WINDOW.padding_x
     corner = (image * height + top) * width + left
-    source += corner * pitch + channel
-    weight += channel * weight_strides[0]
-    exists = (pixel < pixels) & (channel < channels)
+    input += corner * pitch + channel
+    weight += channel * weight_strides.channel
+    mask = (pixel < pixels) & (channel < channels)
 
     total = tl.zeros((PIXELS, CHANNELS), tl.float32)
     if bias is not None:
         total += tl.load(bias + channel, channel < channels).to(tl.float32)
-    for row in tl.static_range(ROWS):
-        y = top + row * WINDOW[4]
-        for column in tl.static_range(COLUMNS):
-            x = left + column * WINDOW[5]
-            inside = exists & (y >= 0) & (y < height) & (x >= 0) & (x < width)
-            values = tl.load(source + (row * WINDOW[4] * width + column * WINDOW[5]) * pitch, inside, 0.0)
-            taps = tl.load(weight + (row * weight_strides[1] + column * weight_strides[2]), channel < channels)
+    for row in tl.static_range(KERNEL_HEIGHT):
+        y = top + row * WINDOW.dilation_y
+        for column in tl.static_range(KERNEL_WIDTH):
+            x = left + column * WINDOW.dilation_x
+            inside = mask & (y >= 0) & (y < height) & (x >= 0) & (x < width)
+            offset = (row * WINDOW.dilation_y * width + column * WINDOW.dilation_x) * pitch
+            values = tl.load(input + offset, inside, 0.0)
+            taps = tl.load(weight + (row * weight_strides.y + column * weight_strides.x), channel < channels)
             total += values.to(tl.float32) * taps.to(tl.float32)
     total = activate(total, ACTIVATION)
     if skip is not None:
-        total += tl.load(skip + (pixel * whole(skip_pitch, VECTOR) + channel), exists).to(tl.float32)
-    tl.store(result + (pixel * channels + channel), total, exists)
-
-
-def choose_tile(pixels: int, channels: int, processors: int) -> tuple[int, int, int]:
-    """Pixels, channels and warps."""
-    columns = block_size(channels, 1, 64)
-    return (2048 if pixels * channels > 8192 * processors else 1024) // columns, columns, 4
+        total += tl.load(skip + (pixel * whole(skip_pitch, VECTOR) + channel), mask).to(tl.float32)
+    tl.store(result + (pixel * channels + channel), total, mask)
 
 
 def convolve(
@@ -91,36 +91,41 @@ def convolve(
     weight: Tensor,
     bias: Tensor | None,
     skip: Tensor | None,
-    window: Sequence[int],
+    window: Window,
     activation: str,
 ) -> Tensor:
     """Fills `result`, which is channels-last."""
-    n, channels, out_height, out_width = result.shape
+    images, channels, out_height, out_width = result.shape
     input, pitch = pitched(input)
     skip, skip_pitch = (None, 0) if skip is None else pitched(skip)
-    pixels = n * out_height * out_width
-    rows, columns, warps = choose_tile(pixels, channels, processors(result.device))
-    _depthwise_conv[(cdiv(pixels, rows) * cdiv(channels, columns),)](
+    pixels, tile_channels = images * out_height * out_width, block_size(channels, 1, 64)
+    tile_pixels = (2048 if pixels * channels > 8192 * processors(result.device) else 1024) // tile_channels
+    channel_blocks = cdiv(channels, tile_channels)
+    _depthwise_conv[(cdiv(pixels, tile_pixels) * channel_blocks,)](
         result,
         input,
         weight,
         bias,
         skip,
-        (weight.stride(0), *weight.stride()[2:]),
-        pitch,
-        skip_pitch,
-        channels,
-        pixels,
-        *input.shape[2:],
-        out_height,
-        out_width,
-        *map(reciprocal, (cdiv(channels, columns), out_width, out_height)),
-        *weight.shape[2:],
-        tuple(window),
-        math.gcd(8, channels, pitch, skip_pitch),
-        ACTIVATION_CODES[activation],
-        rows,
-        columns,
-        num_warps=warps,
+        WeightStrides(weight.stride(0), weight.stride(2), weight.stride(3)),
+        pitch=pitch,
+        skip_pitch=skip_pitch,
+        channels=channels,
+        pixels=pixels,
+        height=input.shape[2],
+        width=input.shape[3],
+        out_height=out_height,
+        out_width=out_width,
+        by_channel_blocks=reciprocal(channel_blocks),
+        by_out_width=reciprocal(out_width),
+        by_out_height=reciprocal(out_height),
+        KERNEL_HEIGHT=weight.shape[2],
+        KERNEL_WIDTH=weight.shape[3],
+        WINDOW=window,
+        VECTOR=math.gcd(8, channels, pitch, skip_pitch),
+        ACTIVATION=ACTIVATION_CODES[activation],
+        PIXELS=tile_pixels,
+        CHANNELS=tile_channels,
+        num_warps=4,
     )
     return result

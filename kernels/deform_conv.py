@@ -1,7 +1,7 @@
 """Deformable convolution: the buffers and launches. Nothing here waits for the device, so a CUDA graph can hold it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +13,30 @@ from steelblocks.ops.window import is_depthwise
 from .deform_conv_cells import drain_cells, link_taps
 from .deform_conv_dense import dense_backward, dense_forward, dense_weight_gradient
 from .deform_conv_depthwise import depthwise_backward, depthwise_forward
-from .deform_conv_plan import Sizes, dense_tile, depthwise_tile, describe, runs, tap_sets
-from .deform_conv_sampling import Layer, Tile
+from .deform_conv_plan import dense_tile, depthwise_tile, describe, runs, tap_sets
+from .deform_conv_sampling import Layer, Sizes, Tile
 from .dot import matmul_precision
 from .launch import block_size, cdiv, needs_int64
 from .statistics import sum_parts
 from .tiles import View, view_of
+
+
+class _Operands(NamedTuple):
+    """The first arguments of a backward kernel."""
+
+    input: Tensor
+    offset: View
+    mask: View | None
+    weight: Tensor
+    grad_output: Tensor
+
+
+class _Gradients(NamedTuple):
+    """The buffers to fill; None where a gradient is not needed."""
+
+    input: Tensor | None
+    offset: Tensor | None
+    mask: Tensor | None
 
 
 def _channels_last(x: Tensor) -> Tensor:
@@ -35,9 +53,15 @@ def _packed(input: Tensor, weight: Tensor) -> Tensor:
     return _channels_last(weight.to(input.dtype, memory_format=torch.channels_last))
 
 
-def _options(tile: Tile) -> dict[str, int]:
-    """For the dense kernels. Pipelined copies would bypass the L1 cache, which serves the shared corners."""
-    return {"num_stages": 1, "num_warps": 8 if tile.outputs > 128 else 4}
+def _dense_options(layer: Layer, tile: Tile) -> dict[str, Any]:
+    """Pipelined copies would bypass the L1 cache, which serves the shared corners."""
+    warps = 8 if tile.outputs > 128 else 4
+    return {"LAYER": layer, "TILE": tile, "PRECISION": matmul_precision(), "num_stages": 1, "num_warps": warps}
+
+
+def _samples(sizes: Sizes, layer: Layer) -> int:
+    """How often one channel of one image is sampled."""
+    return sizes.out_height * sizes.out_width * layer.taps
 
 
 def forward(
@@ -54,98 +78,110 @@ def forward(
         bias if bias is None else bias.contiguous(),
     )
     if is_depthwise(input, weight):
-        tile = depthwise_tile(layer, 64)
-        programs = cdiv(sizes[4], tile.pixels) * tile.blocks
-        depthwise_forward[(programs,)](*inputs, view_of(result), sizes, layer, tile, num_stages=1)
+        tile = depthwise_tile(layer, widest=64)
+        programs = cdiv(sizes.pixels, tile.pixels) * tile.blocks
+        depthwise_forward[(programs,)](*inputs, view_of(result), sizes, LAYER=layer, TILE=tile, num_stages=1)
         return [result]
-    tile = dense_tile(layer, input.dtype, 64, 256)
-    programs = cdiv(sizes[4], tile.pixels) * layer.channels // layer.weight_span * cdiv(layer.output_span, tile.outputs)
+    tile = dense_tile(layer, input.dtype, pixels=64, outputs=256)
+    output_blocks = layer.channels // layer.group_channels * cdiv(layer.group_outputs, tile.outputs)
+    programs = cdiv(sizes.pixels, tile.pixels) * output_blocks
     sets = tap_sets(layer, programs, input.device)
     if sets > 1:
         partials = input.new_empty((sets, images, height, width, outputs), dtype=torch.float32)
         result = partials.flatten(0, 1).permute(0, 3, 1, 2)
     dense_forward[programs, sets](
-        *inputs, view_of(result), sizes, images, layer, tile, layer.taps // sets, matmul_precision(), **_options(tile)
+        *inputs, view_of(result), sizes, images=images, TAPS=layer.taps // sets, **_dense_options(layer, tile)
     )
     return [result if sets == 1 else sum_parts(partials, input.dtype).permute(0, 3, 1, 2)]
 
 
-def _fixed_point_scale(grad: Tensor, weight: Tensor, mask: Tensor | None, terms: int) -> Tensor:
+def _fixed_point_scale(grad_output: Tensor, weight: Tensor, mask: Tensor | None, terms: int) -> Tensor:
     """A power of two that keeps a sum of `terms` products within int64; zero or NaN if a factor is not finite."""
-    largest = [torch.linalg.vector_norm(x, torch.inf).double() for x in (grad, weight, mask) if x is not None]
+    largest = [torch.linalg.vector_norm(x, torch.inf).double() for x in (grad_output, weight, mask) if x is not None]
     exponent = (61 - (torch.stack(largest).prod() * terms).log2()).floor()
     return exponent.clamp(max=120).exp2().float()
 
 
-def _sum_by_cells(inputs: Sequence[Any], grad_input: Tensor, sizes: Sizes, layer: Layer) -> None:
-    _, offset, mask, weight, grad = inputs
-    groups, cells = layer.channels // layer.offset_span, grad_input.shape[0] * (sizes[0] + 1) * (sizes[1] + 1)
+def _sum_by_cells(inputs: _Operands, grad_input: Tensor, sizes: Sizes, layer: Layer) -> None:
+    _, offset, mask, weight, grad_output = inputs
+    groups = layer.channels // layer.offset_channels
+    cells = len(grad_input) * (sizes.height + 1) * (sizes.width + 1)
     heads = grad_input.new_zeros(cells * groups, dtype=torch.int32)
-    records = grad_input.new_empty(sizes[4] * groups * layer.taps, 4)
-    link_taps[(cdiv(len(records), 128),)](offset, mask, heads, records, sizes, layer, 128)
-    channels = block_size(layer.offset_span, 16, 128)
-    programs = cdiv(cells, 256 // channels) * groups * cdiv(layer.offset_span, channels)
-    drain_cells[(programs,)](
-        grad, weight, heads, records, grad_input, sizes, cells, layer, 256 // channels, channels, num_warps=1
+    records = grad_input.new_empty(sizes.pixels * groups * layer.taps, 4)
+    link_taps[(cdiv(len(records), 128),)](offset, mask, heads, records, sizes, LAYER=layer, BLOCK=128)
+    channels = block_size(layer.offset_channels, 16, 128)
+    tile_cells = 256 // channels
+    drain_cells[(cdiv(cells, tile_cells) * groups * cdiv(layer.offset_channels, channels),)](
+        grad_output,
+        weight,
+        heads,
+        records,
+        grad_input,
+        sizes,
+        cells=cells,
+        LAYER=layer,
+        CELLS=tile_cells,
+        CHANNELS=channels,
+        num_warps=1,
     )
 
 
 def _depthwise_gradients(
-    inputs: Sequence[Any], grads: list[Any], scale: Tensor | None, needs_weight: bool, sizes: Sizes, layer: Layer
+    inputs: _Operands, grads: _Gradients, scale: Tensor | None, needs_weight: bool, sizes: Sizes, layer: Layer
 ) -> Tensor | None:
     """Fills the gradients of the input, the offset and the mask, and gives the weight's."""
-    input, (grad_input, *tap_grads) = inputs[0], grads
-    crowded = sizes[2] * sizes[3] * layer.taps >= 4 * sizes[0] * sizes[1]
-    if grad_input is not None and scale is None and crowded and layer.offset_span >= 16 and not layer.wide:
+    input, grad_input, tap_grads = inputs.input, grads.input, (grads.offset, grads.mask)
+    crowded = _samples(sizes, layer) >= 4 * sizes.height * sizes.width
+    if grad_input is not None and scale is None and crowded and layer.offset_channels >= 16 and not layer.int64:
         _sum_by_cells(inputs, grad_input, sizes, layer)
         grad_input = None
     if not needs_weight and all(g is None for g in (grad_input, *tap_grads)):
         return None
-    tile, images = depthwise_tile(layer, 256 if input.element_size() == 2 else 128), input.shape[0]
-    chunked = tap_grads
+    tile, images = depthwise_tile(layer, widest=256 if input.element_size() == 2 else 128), input.shape[0]
+    chunked: Sequence[Any] = tap_grads
     if tile.chunks > 1:
         shapes = [None if g is None else (tile.chunks * images, *g.shape[1:]) for g in tap_grads]
         chunked = [shape and input.new_empty(shape, dtype=torch.float32) for shape in shapes]
-        layer = layer._replace(wide=layer.wide or needs_int64(*chunked))
+        layer = layer._replace(int64=layer.int64 or needs_int64(*chunked))
     programs = layer.taps * tile.blocks
-    parts, run = runs(cdiv(sizes[4], tile.pixels), programs, 24, input.device)
+    parts, run = runs(cdiv(sizes.pixels, tile.pixels), programs, input.device, per_processor=24)
     partials = input.new_empty((parts, layer.channels, layer.taps), dtype=torch.float32) if needs_weight else None
     depthwise_backward[(parts * programs,)](
-        *inputs, grad_input, scale, *map(_view, chunked), partials, sizes, images, run, layer, tile
+        *inputs, grad_input, scale, *map(_view, chunked), partials, sizes, images, run, LAYER=layer, TILE=tile
     )
     for g, pieces in zip(tap_grads, chunked, strict=True):
-        if g is not pieces:
+        if g is not None and g is not pieces:
             g.copy_(sum_parts(pieces.view(tile.chunks, *g.shape)))
-    return None if partials is None else sum_parts(partials).view(layer.channels, 1, -1, layer.columns)
+    return None if partials is None else sum_parts(partials).view(layer.channels, 1, -1, layer.kernel_width)
 
 
 def _dense_gradients(
-    inputs: Sequence[Any], grads: list[Any], scale: Tensor | None, needs_weight: bool, sizes: Sizes, layer: Layer
+    inputs: _Operands, grads: _Gradients, scale: Tensor | None, needs_weight: bool, sizes: Sizes, layer: Layer
 ) -> Tensor | None:
     """Fills the gradients of the input, the offset and the mask, and gives the weight's."""
-    input, offset, mask, _, grad = inputs
-    groups, precision = layer.channels // layer.weight_span, matmul_precision()
+    input, offset, mask, _, grad_output = inputs
+    groups = layer.channels // layer.group_channels
     if any(g is not None for g in grads):
-        tile = dense_tile(layer, input.dtype, 32, 128)
-        owners = groups * (tile.blocks // tile.chunks) // (layer.offset_span // layer.segment)
-        dense_backward[(cdiv(sizes[4], tile.pixels) * owners * layer.taps,)](
-            *inputs, grads[0], scale, *map(_view, grads[1:]), sizes, layer, tile, precision, **_options(tile)
+        tile = dense_tile(layer, input.dtype, pixels=32, outputs=128)
+        owners = groups * (tile.blocks // tile.chunks) // (layer.offset_channels // layer.segment)
+        dense_backward[(cdiv(sizes.pixels, tile.pixels) * owners * layer.taps,)](
+            *inputs, grads.input, scale, _view(grads.offset), _view(grads.mask), sizes, **_dense_options(layer, tile)
         )
     if not needs_weight:
         return None
-    tile = dense_tile(layer, input.dtype, 64, 256)
-    programs = layer.taps * tile.blocks * groups * cdiv(layer.output_span, tile.outputs)
-    parts, run = runs(cdiv(sizes[4], tile.pixels), programs, 8, input.device)
-    shape = parts, layer.outputs, layer.taps // layer.columns, layer.columns, layer.weight_span
+    tile = dense_tile(layer, input.dtype, pixels=64, outputs=256)
+    programs = layer.taps * tile.blocks * groups * cdiv(layer.group_outputs, tile.outputs)
+    parts, run = runs(cdiv(sizes.pixels, tile.pixels), programs, input.device, per_processor=8)
+    shape = parts, layer.outputs, layer.taps // layer.kernel_width, layer.kernel_width, layer.group_channels
     partials = input.new_empty(shape, dtype=torch.float32)
     dense_weight_gradient[(parts * programs,)](
-        input, offset, mask, grad, partials, sizes, run, layer, tile, precision, **_options(tile)
+        input, offset, mask, grad_output, partials, sizes, run=run, **_dense_options(layer, tile)
     )
     return sum_parts(partials).permute(0, 3, 1, 2)
 
 
 def backward(
-    grad: Tensor,
+    grad_output: Tensor,
     extras: Sequence[Tensor],
     needs: Sequence[bool],
     input: Tensor,
@@ -155,21 +191,22 @@ def backward(
     mask: Tensor | None,
     **window: Any,
 ) -> list[Tensor | None]:
-    layer, sizes = describe(input, offset, weight, others=(mask, grad), **window)
-    grad, grad_input, scale = _channels_last(grad), None, None
-    if needs[0]:
+    layer, sizes = describe(input, offset, weight, others=(mask, grad_output), **window)
+    needs_input, needs_offset, needs_weight, needs_bias, needs_mask = needs
+    grad_output, grad_input, scale = _channels_last(grad_output), None, None
+    if needs_input:
         if must_be_repeatable("deform_conv2d's input gradient"):
-            outputs = 1 if is_depthwise(input, weight) else layer.output_span
-            scale = _fixed_point_scale(grad, weight, mask, sizes[2] * sizes[3] * layer.taps * outputs)
-        shape = input.shape[0], sizes[0], sizes[1], layer.channels
+            outputs = 1 if is_depthwise(input, weight) else layer.group_outputs
+            scale = _fixed_point_scale(grad_output, weight, mask, terms=_samples(sizes, layer) * outputs)
+        shape = input.shape[0], sizes.height, sizes.width, layer.channels
         grad_input = input.new_zeros(shape, dtype=torch.float32 if scale is None else torch.int64).permute(0, 3, 1, 2)
-    grad_offset = empty_map(offset, *offset.shape) if needs[1] else None
-    grad_mask = empty_map(mask, *mask.shape) if mask is not None and needs[4] else None
-    inputs = _channels_last(input), view_of(offset), _view(mask), _packed(input, weight), grad
+    grad_offset = empty_map(offset, *offset.shape) if needs_offset else None
+    grad_mask = empty_map(mask, *mask.shape) if mask is not None and needs_mask else None
+    inputs = _Operands(_channels_last(input), view_of(offset), _view(mask), _packed(input, weight), grad_output)
     gradients = _depthwise_gradients if is_depthwise(input, weight) else _dense_gradients
-    grad_weight = gradients(inputs, [grad_input, grad_offset, grad_mask], scale, needs[2], sizes, layer)
+    grad_weight = gradients(inputs, _Gradients(grad_input, grad_offset, grad_mask), scale, needs_weight, sizes, layer)
     if grad_input is not None:
         grad_input = grad_input if scale is None else grad_input / scale
         grad_input = grad_input.to(input.dtype, memory_format=memory_format(input))
-    grad_bias = grad.sum((0, 2, 3), dtype=torch.float32) if needs[3] else None
+    grad_bias = grad_output.sum((0, 2, 3), dtype=torch.float32) if needs_bias else None
     return [grad_input, grad_offset, grad_weight, grad_bias, grad_mask]

@@ -7,47 +7,49 @@ import triton
 import triton.language as tl
 
 from .deform_conv_sampling import (
+    Derivatives,
     address,
+    bilinear_weights,
     channels_at,
     corners_of,
-    factor_of,
+    derivatives_of,
     first_of,
     gather,
     in_batch,
-    land,
+    modulation_of,
     pixels_of,
+    position_of,
     sample,
     scatter,
     site_of,
-    slopes_of,
     store_tap_gradients,
-    tap_gradients,
-    weights_of,
+    sum_tap_gradients,
     widen,
 )
 from .dot import dot
+from .launch import kernel
 
 
 @triton.jit
 def _outputs_of(weight_group, block, LAYER: tl.constexpr, TILE: tl.constexpr):
     within = block * TILE.outputs + tl.arange(0, TILE.outputs)
-    return widen(weight_group * LAYER.output_span + within, LAYER), within < LAYER.output_span
+    return widen(weight_group * LAYER.group_outputs + within, LAYER), within < LAYER.group_outputs
 
 
 @triton.jit
 def _filters_of(output, tap, first, chunk, LAYER: tl.constexpr, TILE: tl.constexpr):
     """Offsets into the weight for outputs × the channels of `channels_at`, flattened, and which channels exist."""
     index = tl.arange(0, TILE.segments * TILE.channels)
-    start = first - first // LAYER.weight_span * LAYER.weight_span  # Triton loses the alignment of a remainder
+    start = first - first // LAYER.group_channels * LAYER.group_channels  # Triton loses the alignment of a remainder
     if TILE.segments == 1 or TILE.channels == LAYER.segment:  # one run, which Triton can read in vectors
         within = chunk * TILE.channels + index
-        channel, exists = start + within, within < TILE.segments * LAYER.segment
+        channel, valid = start + within, within < TILE.segments * LAYER.segment
     else:
         within = index % TILE.channels
         channel = start + index // TILE.channels * LAYER.segment + within
-        exists = within < LAYER.segment
-    exists &= channel < LAYER.weight_span
-    return (output[:, None] * LAYER.taps + tap) * LAYER.weight_span + channel[None, :], exists[None, :]
+        valid = within < LAYER.segment
+    valid &= channel < LAYER.group_channels
+    return (output[:, None] * LAYER.taps + tap) * LAYER.group_channels + channel[None, :], valid[None, :]
 
 
 @triton.jit
@@ -56,13 +58,15 @@ def _flat(samples, TILE: tl.constexpr):
 
 
 @triton.jit
-def _gradient_tile(grad, pixel, output, exists, sizes, LAYER: tl.constexpr):
+def _load_grad_output(grad_output, pixel, output, output_valid, sizes, LAYER: tl.constexpr):
     return tl.load(
-        grad + (pixel[:, None] * LAYER.outputs + output[None, :]), (pixel < sizes[4])[:, None] & exists[None, :], 0.0
+        grad_output + (pixel[:, None] * LAYER.outputs + output[None, :]),
+        (pixel < sizes.pixels)[:, None] & output_valid[None, :],
+        0.0,
     )
 
 
-@triton.jit
+@kernel
 def dense_forward(
     input,
     offset,
@@ -81,10 +85,10 @@ def dense_forward(
 
     Axis 1 of the grid counts such sets of taps, and `result` holds one batch for each.
     """
-    output_blocks: tl.constexpr = (LAYER.output_span + TILE.outputs - 1) // TILE.outputs
-    groups: tl.constexpr = LAYER.channels // LAYER.weight_span
+    output_blocks: tl.constexpr = (LAYER.group_outputs + TILE.outputs - 1) // TILE.outputs
+    groups: tl.constexpr = LAYER.channels // LAYER.group_channels
     weight_group = tl.program_id(0) // output_blocks % groups
-    output, exists = _outputs_of(weight_group, tl.program_id(0) % output_blocks, LAYER, TILE)
+    output, output_valid = _outputs_of(weight_group, tl.program_id(0) % output_blocks, LAYER, TILE)
     pixel = pixels_of(tl.program_id(0) // output_blocks // groups, LAYER, TILE)
     site = site_of(pixel[:, None, None], sizes)
     total = tl.zeros((pixel[:, None] + output[None, :]).shape, tl.float32)
@@ -92,23 +96,23 @@ def dense_forward(
         first, chunk = first_of(weight_group, step // TAPS, LAYER, TILE)
         tap = tl.program_id(1) * TAPS + step % TAPS
         samples = sample(input, offset, mask, site, channels_at(first, chunk, LAYER, TILE), tap, sizes, LAYER)
-        offsets, real = _filters_of(output, tap, first, chunk, LAYER, TILE)
-        filters = tl.load(weight + offsets, exists[:, None] & real, 0.0)
+        offsets, channel_valid = _filters_of(output, tap, first, chunk, LAYER, TILE)
+        filters = tl.load(weight + offsets, output_valid[:, None] & channel_valid, 0.0)
         total = dot(_flat(samples, TILE), tl.trans(filters), total, input.dtype.element_ty, PRECISION)
     if bias is not None:
-        total += tl.load(bias + output, exists & (tl.program_id(1) == 0), 0.0).to(tl.float32)[None, :]
+        total += tl.load(bias + output, output_valid & (tl.program_id(1) == 0), 0.0).to(tl.float32)[None, :]
     site = site_of(pixel[:, None], sizes)
     pointers = address(result, in_batch(site, tl.program_id(1), images), output[None, :])
-    tl.store(pointers, total, site[4] & exists[None, :])
+    tl.store(pointers, total, site.valid & output_valid[None, :])
 
 
-@triton.jit
+@kernel
 def dense_backward(
     input,
     offset,
     mask,
     weight,
-    grad,
+    grad_output,
     grad_input,
     scale,
     grad_offset,
@@ -119,58 +123,68 @@ def dense_backward(
     PRECISION: tl.constexpr,
 ):
     """All gradients but the weight's. A program has a tile of pixels, one tap, and the whole of some offset groups."""
-    segments: tl.constexpr = LAYER.offset_span // LAYER.segment
-    owners: tl.constexpr = LAYER.channels // LAYER.weight_span * (TILE.blocks // TILE.chunks) // segments
+    segments: tl.constexpr = LAYER.offset_channels // LAYER.segment
+    owners: tl.constexpr = LAYER.channels // LAYER.group_channels * (TILE.blocks // TILE.chunks) // segments
     tap, owner = tl.program_id(0) % LAYER.taps, tl.program_id(0) // LAYER.taps % owners
     pixel = pixels_of(tl.program_id(0) // LAYER.taps // owners, LAYER, TILE)
     site = site_of(pixel[:, None, None], sizes)
     index = owner * segments * TILE.chunks
-    start = first_of(index // TILE.blocks, index % TILE.blocks, LAYER, TILE)[0]
+    start, _ = first_of(index // TILE.blocks, index % TILE.blocks, LAYER, TILE)
     block = channels_at(start, 0, LAYER, TILE)
-    top, left, down, right = land(offset, site, block[0], block[1], tap, sizes, LAYER)
-    factor = factor_of(mask, site, block[0], block[1], tap, LAYER)
-    plain = tl.zeros(top.shape, tl.float32)
-    along_y, along_x = plain, plain
+    at = position_of(offset, site, block.group, block.group_valid, tap, sizes, LAYER)
+    modulation = modulation_of(mask, site, block.group, block.group_valid, tap, LAYER)
+    grad_modulation = tl.zeros(at.top.shape, tl.float32)
+    grad_y, grad_x = grad_modulation, grad_modulation
     for step in range(segments * TILE.chunks):
         first, chunk = start + step // TILE.chunks * LAYER.segment, step % TILE.chunks
-        _, _, channel, real = channels_at(first, chunk, LAYER, TILE)
-        offsets, inside = corners_of(site[0], top, left, channel, site[4] & real, sizes, LAYER)
-        product = _flat(tl.zeros(offsets[0].shape, tl.float32), TILE)
-        for outputs in range((LAYER.output_span + TILE.outputs - 1) // TILE.outputs):
-            output, exists = _outputs_of(first // LAYER.weight_span, outputs, LAYER, TILE)
-            places, present = _filters_of(output, tap, first, chunk, LAYER, TILE)
-            filters = tl.load(weight + places, exists[:, None] & present, 0.0)
-            incoming = _gradient_tile(grad, pixel, output, exists, sizes, LAYER)
-            product = dot(incoming, filters, product, input.dtype.element_ty, PRECISION)
-        passed = tl.reshape(product, offsets[0].shape)
-        sums = tap_gradients(passed, slopes_of(gather(input, offsets, inside), down, right))
-        plain, along_y, along_x = plain + sums[0], along_y + sums[1], along_x + sums[2]
+        piece = channels_at(first, chunk, LAYER, TILE)
+        corners = corners_of(site.image, at.top, at.left, piece.channel, site.valid & piece.valid, sizes, LAYER)
+        product = _flat(tl.zeros(corners.offsets[0].shape, tl.float32), TILE)
+        for outputs in range((LAYER.group_outputs + TILE.outputs - 1) // TILE.outputs):
+            output, output_valid = _outputs_of(first // LAYER.group_channels, outputs, LAYER, TILE)
+            offsets, channel_valid = _filters_of(output, tap, first, chunk, LAYER, TILE)
+            filters = tl.load(weight + offsets, output_valid[:, None] & channel_valid, 0.0)
+            grad_output_tile = _load_grad_output(grad_output, pixel, output, output_valid, sizes, LAYER)
+            product = dot(grad_output_tile, filters, product, input.dtype.element_ty, PRECISION)
+        grad_sample = tl.reshape(product, corners.offsets[0].shape)
+        sums = sum_tap_gradients(grad_sample, derivatives_of(gather(input, corners), at))
+        grad_modulation, grad_y, grad_x = grad_modulation + sums.modulation, grad_y + sums.y, grad_x + sums.x
         if grad_input is not None:
-            scatter(grad_input, scale, offsets, inside, weights_of(down, right, factor), passed)
-    store_tap_gradients(grad_offset, grad_mask, site, block, tap, factor, (plain, along_y, along_x), LAYER)
+            scatter(grad_input, scale, corners, bilinear_weights(at.down, at.right, modulation), grad_sample)
+    totals = Derivatives(grad_modulation, grad_y, grad_x)
+    store_tap_gradients(grad_offset, grad_mask, site, block, tap, modulation, totals, LAYER)
 
 
-@triton.jit
+@kernel
 def dense_weight_gradient(
-    input, offset, mask, grad, partials, sizes, run, LAYER: tl.constexpr, TILE: tl.constexpr, PRECISION: tl.constexpr
+    input,
+    offset,
+    mask,
+    grad_output,
+    partials,
+    sizes,
+    run,
+    LAYER: tl.constexpr,
+    TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):
     """A program takes one tap's outputs × channels through a run of tiles, and writes one part of `partials`."""
-    output_blocks: tl.constexpr = (LAYER.output_span + TILE.outputs - 1) // TILE.outputs
-    groups: tl.constexpr = LAYER.channels // LAYER.weight_span
+    output_blocks: tl.constexpr = (LAYER.group_outputs + TILE.outputs - 1) // TILE.outputs
+    groups: tl.constexpr = LAYER.channels // LAYER.group_channels
     tap, rest = tl.program_id(0) % LAYER.taps, tl.program_id(0) // LAYER.taps
     index, outputs, rest = rest % TILE.blocks, rest // TILE.blocks % output_blocks, rest // TILE.blocks // output_blocks
     weight_group, part = rest % groups, rest // groups
     first, chunk = first_of(weight_group, index, LAYER, TILE)
     block = channels_at(first, chunk, LAYER, TILE)
-    output, exists = _outputs_of(weight_group, outputs, LAYER, TILE)
-    offsets, real = _filters_of(output, tap, first, chunk, LAYER, TILE)
+    output, output_valid = _outputs_of(weight_group, outputs, LAYER, TILE)
+    offsets, channel_valid = _filters_of(output, tap, first, chunk, LAYER, TILE)
     total = tl.zeros(offsets.shape, tl.float32)
-    tile, end = part * run, tl.minimum((part + 1) * run, tl.cdiv(sizes[4], TILE.pixels))
+    tile, end = part * run, tl.minimum((part + 1) * run, tl.cdiv(sizes.pixels, TILE.pixels))
     while tile < end:
         pixel = pixels_of(tile, LAYER, TILE)
         samples = sample(input, offset, mask, site_of(pixel[:, None, None], sizes), block, tap, sizes, LAYER)
-        incoming = _gradient_tile(grad, pixel, output, exists, sizes, LAYER)
-        total = dot(tl.trans(incoming), _flat(samples, TILE), total, input.dtype.element_ty, PRECISION)
+        grad_output_tile = _load_grad_output(grad_output, pixel, output, output_valid, sizes, LAYER)
+        total = dot(tl.trans(grad_output_tile), _flat(samples, TILE), total, input.dtype.element_ty, PRECISION)
         tile += 1
-    partials += part.to(tl.int64) * LAYER.outputs * LAYER.taps * LAYER.weight_span
-    tl.store(partials + offsets, total, exists[:, None] & real)
+    partials += part.to(tl.int64) * LAYER.outputs * LAYER.taps * LAYER.group_channels
+    tl.store(partials + offsets, total, output_valid[:, None] & channel_valid)

@@ -4,54 +4,54 @@ Forward, a program takes a tile of pixels and channels through all the taps. Bac
 channels through a run of tiles, so that the weight's gradient stays in registers until the end.
 """
 
-import triton
 import triton.language as tl
 
 from .deform_conv_sampling import (
     address,
+    bilinear_weights,
     channels_at,
     corners_of,
-    factor_of,
+    derivatives_of,
     first_of,
     gather,
     in_batch,
-    land,
+    modulation_of,
     pixels_of,
+    position_of,
     sample,
     scatter,
     site_of,
-    slopes_of,
     store_tap_gradients,
-    tap_gradients,
-    weights_of,
+    sum_tap_gradients,
 )
+from .launch import kernel
 
 
-@triton.jit
+@kernel
 def depthwise_forward(input, offset, mask, weight, bias, result, sizes, LAYER: tl.constexpr, TILE: tl.constexpr):
     """`weight` is taps × channels."""
     site = site_of(pixels_of(tl.program_id(0) // TILE.blocks, LAYER, TILE)[:, None, None], sizes)
     first, chunk = first_of(0, tl.program_id(0) % TILE.blocks, LAYER, TILE)
     block = channels_at(first, chunk, LAYER, TILE)
-    live = site[4] & block[3]
-    total = tl.zeros(live.shape, tl.float32)
-    weight += block[2]
+    valid = site.valid & block.valid
+    total = tl.zeros(valid.shape, tl.float32)
+    weight += block.channel
     for tap in range(LAYER.taps):
         samples = sample(input, offset, mask, site, block, tap, sizes, LAYER)
-        total += samples * tl.load(weight, block[3], 0.0).to(tl.float32)
+        total += samples * tl.load(weight, block.valid, 0.0).to(tl.float32)
         weight += LAYER.channels
     if bias is not None:
-        total += tl.load(bias + block[2], block[3], 0.0).to(tl.float32)
-    tl.store(address(result, site, block[2]), total, live)
+        total += tl.load(bias + block.channel, block.valid, 0.0).to(tl.float32)
+    tl.store(address(result, site, block.channel), total, valid)
 
 
-@triton.jit
+@kernel
 def depthwise_backward(
     input,
     offset,
     mask,
     weight,
-    grad,
+    grad_output,
     grad_input,
     scale,
     grad_offset,
@@ -68,27 +68,27 @@ def depthwise_backward(
     index, part = tl.program_id(0) // LAYER.taps % TILE.blocks, tl.program_id(0) // LAYER.taps // TILE.blocks
     first, chunk = first_of(0, index, LAYER, TILE)
     block = channels_at(first, chunk, LAYER, TILE)
-    group, exists, channel, real = block
-    filter = tl.load(weight + (channel + tap.to(channel.dtype) * LAYER.channels), real, 0.0).to(tl.float32)
+    channel = block.channel
+    tap_weight = tl.load(weight + (channel + tap.to(channel.dtype) * LAYER.channels), block.valid, 0.0).to(tl.float32)
     total = tl.zeros((pixels_of(part, LAYER, TILE)[:, None, None] + channel).shape, tl.float32)
-    tile, end = part * run, tl.minimum((part + 1) * run, tl.cdiv(sizes[4], TILE.pixels))
+    tile, end = part * run, tl.minimum((part + 1) * run, tl.cdiv(sizes.pixels, TILE.pixels))
     while tile < end:
         pixel = pixels_of(tile, LAYER, TILE)[:, None, None]
         site = site_of(pixel, sizes)
-        top, left, down, right = land(offset, site, group, exists, tap, sizes, LAYER)
-        offsets, inside = corners_of(site[0], top, left, channel, site[4] & real, sizes, LAYER)
-        factor = factor_of(mask, site, group, exists, tap, LAYER)
-        incoming = tl.load(grad + (pixel * LAYER.channels + channel), site[4] & real, 0.0).to(tl.float32)
-        passed = incoming * filter
-        slopes = slopes_of(gather(input, offsets, inside), down, right)
-        total += incoming * factor * slopes[0]
+        at = position_of(offset, site, block.group, block.group_valid, tap, sizes, LAYER)
+        corners = corners_of(site.image, at.top, at.left, channel, site.valid & block.valid, sizes, LAYER)
+        modulation = modulation_of(mask, site, block.group, block.group_valid, tap, LAYER)
+        pointers = grad_output + (pixel * LAYER.channels + channel)
+        grad_output_tile = tl.load(pointers, site.valid & block.valid, 0.0).to(tl.float32)
+        grad_sample = grad_output_tile * tap_weight
+        derivatives = derivatives_of(gather(input, corners), at)
+        total += grad_output_tile * modulation * derivatives.modulation
         chunk_site = in_batch(site, chunk, images)
-        store_tap_gradients(
-            grad_offset, grad_mask, chunk_site, block, tap, factor, tap_gradients(passed, slopes), LAYER
-        )
+        sums = sum_tap_gradients(grad_sample, derivatives)
+        store_tap_gradients(grad_offset, grad_mask, chunk_site, block, tap, modulation, sums, LAYER)
         if grad_input is not None:
-            scatter(grad_input, scale, offsets, inside, weights_of(down, right, factor), passed)
+            scatter(grad_input, scale, corners, bilinear_weights(at.down, at.right, modulation), grad_sample)
         tile += 1
     if grad_weight is not None:
         row = part.to(tl.int64) * LAYER.channels + channel
-        tl.store(grad_weight + (row * LAYER.taps + tap), tl.sum(total, 0, keep_dims=True), real)
+        tl.store(grad_weight + (row * LAYER.taps + tap), tl.sum(total, 0, keep_dims=True), block.valid)

@@ -6,30 +6,30 @@ Pixels are counted through the whole batch. The input and every gradient like it
 masks and results are views (see `tiles`).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 
 class Layer(NamedTuple):
-    """What a kernel is compiled for. Map sizes come at run time: height, width, their outputs', and all pixels."""
+    """What a kernel is compiled for."""
 
     channels: int
     outputs: int
-    weight_span: int  # channels in a weight group; all of them when depthwise
-    output_span: int  # outputs in a weight group
-    offset_span: int  # channels in an offset group
-    segment: int
+    group_channels: int  # channels in a weight group; all of them when depthwise
+    group_outputs: int  # outputs in a weight group
+    offset_channels: int  # channels in an offset group
+    segment: int  # channels in a segment
     taps: int
-    columns: int
+    kernel_width: int
     stride_y: int
     stride_x: int
     padding_y: int
     padding_x: int
     dilation_y: int
     dilation_x: int
-    wide: bool  # 64-bit offsets
+    int64: bool  # offsets need 64 bits
 
 
 class Tile(NamedTuple):
@@ -41,9 +41,60 @@ class Tile(NamedTuple):
     outputs: int
 
 
+class Sizes(NamedTuple):
+    """What comes at run time."""
+
+    height: int
+    width: int
+    out_height: int
+    out_width: int
+    pixels: int  # of the output, in the whole batch
+
+
+class Site(NamedTuple):
+    """Output pixels."""
+
+    image: Any
+    pixel: Any  # within the image
+    y: Any
+    x: Any
+    valid: Any
+
+
+class ChannelBlock(NamedTuple):
+    group: Any  # each segment's offset group
+    group_valid: Any
+    channel: Any
+    valid: Any
+
+
+class Position(NamedTuple):
+    """Where a tap samples the input: the row above and the column to the left, and the distances from them."""
+
+    top: Any
+    left: Any
+    down: Any
+    right: Any
+
+
+class Corners(NamedTuple):
+    """The four pixels around a position, row by row."""
+
+    offsets: Any  # into the input
+    inside: Any
+
+
+class Derivatives(NamedTuple):
+    """With respect to a tap's modulation and, but for a factor of that, to its two coordinates."""
+
+    modulation: Any
+    y: Any
+    x: Any
+
+
 @triton.jit
 def widen(index, LAYER: tl.constexpr):
-    if LAYER.wide:
+    if LAYER.int64:
         index = tl.cast(index, tl.int64)
     return index
 
@@ -55,39 +106,40 @@ def pixels_of(tile, LAYER: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def site_of(pixel, sizes):
-    """Output pixels' image, place in it, row and column, and whether they exist."""
-    image = pixel // (sizes[2] * tl.cast(sizes[3], pixel.dtype))
-    place = pixel - image * sizes[2] * sizes[3]
-    row = place // sizes[3]
-    return image, place, row.to(tl.int32), (place - row * sizes[3]).to(tl.int32), pixel < sizes[4]
+    image = pixel // (sizes.out_height * tl.cast(sizes.out_width, pixel.dtype))
+    within = pixel - image * sizes.out_height * sizes.out_width
+    y = within // sizes.out_width
+    return Site(image, within, y.to(tl.int32), (within - y * sizes.out_width).to(tl.int32), pixel < sizes.pixels)
 
 
 @triton.jit
 def in_batch(site, batch, images):
     """The same site in a buffer of partial results, which holds several batches."""
-    return site[0] + batch.to(site[0].dtype) * images, site[1], site[2], site[3], site[4]
+    return Site(site.image + batch.to(site.image.dtype) * images, site.pixel, site.y, site.x, site.valid)
 
 
 @triton.jit
 def channels_at(first, chunk, LAYER: tl.constexpr, TILE: tl.constexpr):
-    """For the segments from channel `first` on: offset groups and which exist, then channels and which exist."""
+    """One chunk of each of the segments from channel `first` on."""
     step = tl.arange(0, TILE.segments)[None, :, None] * LAYER.segment
     within = chunk * TILE.channels + tl.arange(0, TILE.channels)[None, None, :]
-    exists = first % LAYER.weight_span + step < LAYER.weight_span
+    valid = first % LAYER.group_channels + step < LAYER.group_channels
     start = widen(first + step, LAYER)
-    return start // LAYER.offset_span, exists, start + within, exists & (within < LAYER.segment)
+    return ChannelBlock(start // LAYER.offset_channels, valid, start + within, valid & (within < LAYER.segment))
 
 
 @triton.jit
 def first_of(weight_group, block, LAYER: tl.constexpr, TILE: tl.constexpr):
     """The first channel and the chunk, for `channels_at`, of one of a weight group's blocks."""
-    first = weight_group * LAYER.weight_span + block // TILE.chunks * (TILE.segments * LAYER.segment)
+    first = weight_group * LAYER.group_channels + block // TILE.chunks * (TILE.segments * LAYER.segment)
     return first, block % TILE.chunks
 
 
 @triton.jit
 def address(view, site, channel):
-    return view[0] + (site[0] * view[1] + site[1] * view[2] + channel * view[3])
+    return view.pointer + (
+        site.image * view.image_stride + site.pixel * view.pixel_stride + channel * view.channel_stride
+    )
 
 
 @triton.jit
@@ -101,97 +153,101 @@ def _coordinate(origin, shift, size):
 
 
 @triton.jit
-def land(offset, site, group, exists, tap, sizes, LAYER: tl.constexpr):
-    """The row and column above and left of a tap, and the distances from them."""
-    pointers, live = address(offset, site, 2 * (group * LAYER.taps + tap)), site[4] & exists
-    row = site[2] * LAYER.stride_y + (tap // LAYER.columns * LAYER.dilation_y - LAYER.padding_y)
-    column = site[3] * LAYER.stride_x + (tap % LAYER.columns * LAYER.dilation_x - LAYER.padding_x)
-    top, down = _coordinate(row, tl.load(pointers, live, 0.0), sizes[0])
-    left, right = _coordinate(column, tl.load(pointers + offset[3], live, 0.0), sizes[1])
-    return top, left, down, right
+def position_of(offset, site, group, group_valid, tap, sizes, LAYER: tl.constexpr):
+    pointers, valid = address(offset, site, 2 * (group * LAYER.taps + tap)), site.valid & group_valid
+    y = site.y * LAYER.stride_y + (tap // LAYER.kernel_width * LAYER.dilation_y - LAYER.padding_y)
+    x = site.x * LAYER.stride_x + (tap % LAYER.kernel_width * LAYER.dilation_x - LAYER.padding_x)
+    top, down = _coordinate(y, tl.load(pointers, valid, 0.0), sizes.height)
+    left, right = _coordinate(x, tl.load(pointers + offset.channel_stride, valid, 0.0), sizes.width)
+    return Position(top, left, down, right)
 
 
 @triton.jit
-def factor_of(mask, site, group, exists, tap, LAYER: tl.constexpr):
-    factor = 1.0
+def modulation_of(mask, site, group, group_valid, tap, LAYER: tl.constexpr):
+    modulation = 1.0
     if mask is not None:
-        factor = tl.load(address(mask, site, group * LAYER.taps + tap), site[4] & exists, 0.0).to(tl.float32)
-    return factor
+        pointers = address(mask, site, group * LAYER.taps + tap)
+        modulation = tl.load(pointers, site.valid & group_valid, 0.0).to(tl.float32)
+    return modulation
 
 
 @triton.jit
-def corners_of(image, top, left, channel, live, sizes, LAYER: tl.constexpr):
-    """The four neighbours' offsets in the input, row by row, and which of them are inside it."""
-    upper = ((image * sizes[0] + top) * sizes[1] + left) * LAYER.channels + channel
-    lower = upper + widen(sizes[1], LAYER) * LAYER.channels
-    above, below = live & (top >= 0) & (top < sizes[0]), live & (top >= -1) & (top < sizes[0] - 1)
-    before, after = (left >= 0) & (left < sizes[1]), (left >= -1) & (left < sizes[1] - 1)
+def corners_of(image, top, left, channel, valid, sizes, LAYER: tl.constexpr):
+    upper = ((image * sizes.height + top) * sizes.width + left) * LAYER.channels + channel
+    lower = upper + widen(sizes.width, LAYER) * LAYER.channels
+    has_top, has_bottom = valid & (top >= 0) & (top < sizes.height), valid & (top >= -1) & (top < sizes.height - 1)
+    has_left, has_right = (left >= 0) & (left < sizes.width), (left >= -1) & (left < sizes.width - 1)
     offsets = upper, upper + LAYER.channels, lower, lower + LAYER.channels
-    return offsets, (above & before, above & after, below & before, below & after)
+    return Corners(offsets, (has_top & has_left, has_top & has_right, has_bottom & has_left, has_bottom & has_right))
 
 
 @triton.jit
-def weights_of(down, right, factor):
-    upper, lower = (1.0 - down) * factor, down * factor
+def bilinear_weights(down, right, modulation):
+    upper, lower = (1.0 - down) * modulation, down * modulation
     return upper * (1.0 - right), upper * right, lower * (1.0 - right), lower * right
 
 
 @triton.jit
-def gather(input, offsets, inside):
+def gather(input, corners):
     values = ()
     for corner in tl.static_range(4):
-        values += (tl.load(input + offsets[corner], inside[corner], 0.0).to(tl.float32),)
+        values += (tl.load(input + corners.offsets[corner], corners.inside[corner], 0.0).to(tl.float32),)
     return values
 
 
 @triton.jit
-def blend(values, weights):
-    return values[0] * weights[0] + values[1] * weights[1] + values[2] * weights[2] + values[3] * weights[3]
+def interpolate(values, weights):
+    total = values[0] * weights[0]
+    for corner in tl.static_range(1, 4):
+        total += values[corner] * weights[corner]
+    return total
 
 
 @triton.jit
 def sample(input, offset, mask, site, block, tap, sizes, LAYER: tl.constexpr):
-    """One tap's masked samples for a block of channels; zero where the pixel or the channel does not exist."""
-    top, left, down, right = land(offset, site, block[0], block[1], tap, sizes, LAYER)
-    offsets, inside = corners_of(site[0], top, left, block[2], site[4] & block[3], sizes, LAYER)
-    factor = factor_of(mask, site, block[0], block[1], tap, LAYER)
-    return blend(gather(input, offsets, inside), weights_of(down, right, factor))
+    """One tap's modulated samples for a block of channels; zero where the pixel or the channel does not exist."""
+    at = position_of(offset, site, block.group, block.group_valid, tap, sizes, LAYER)
+    corners = corners_of(site.image, at.top, at.left, block.channel, site.valid & block.valid, sizes, LAYER)
+    modulation = modulation_of(mask, site, block.group, block.group_valid, tap, LAYER)
+    return interpolate(gather(input, corners), bilinear_weights(at.down, at.right, modulation))
 
 
 @triton.jit
-def slopes_of(values, down, right):
-    """Unmasked samples, and their right-hand derivatives along y and x."""
-    across_upper, across_lower = values[1] - values[0], values[3] - values[2]
-    upper = values[0] + across_upper * right
-    along_y = values[2] + across_lower * right - upper
-    return upper + along_y * down, along_y, across_upper + (across_lower - across_upper) * down
+def derivatives_of(values, at):
+    """Those of the samples. At a whole coordinate it is the right-hand derivative."""
+    top_left, top_right, bottom_left, bottom_right = values
+    across_top, across_bottom = top_right - top_left, bottom_right - bottom_left
+    upper = top_left + across_top * at.right
+    along_y = bottom_left + across_bottom * at.right - upper
+    return Derivatives(upper + along_y * at.down, along_y, across_top + (across_bottom - across_top) * at.down)
 
 
 @triton.jit
-def tap_gradients(passed, slopes):
-    """For each pixel and segment: the samples' gradient times each of `slopes_of`, summed over the channels."""
-    sums = ()
-    for index in tl.static_range(3):
-        sums += (tl.sum(passed * slopes[index], 2, keep_dims=True),)
-    return sums
+def sum_tap_gradients(grad_sample, derivatives):
+    """Those of the loss, for each pixel and segment."""
+    return Derivatives(
+        tl.sum(grad_sample * derivatives.modulation, 2, keep_dims=True),
+        tl.sum(grad_sample * derivatives.y, 2, keep_dims=True),
+        tl.sum(grad_sample * derivatives.x, 2, keep_dims=True),
+    )
 
 
 @triton.jit
-def store_tap_gradients(grad_offset, grad_mask, site, block, tap, factor, sums, LAYER: tl.constexpr):
-    index, live = block[0] * LAYER.taps + tap, site[4] & block[1]
+def store_tap_gradients(grad_offset, grad_mask, site, block, tap, modulation, sums, LAYER: tl.constexpr):
+    index, valid = block.group * LAYER.taps + tap, site.valid & block.group_valid
     if grad_offset is not None:
         pointers = address(grad_offset, site, 2 * index)
-        tl.store(pointers, sums[1] * factor, live)
-        tl.store(pointers + grad_offset[3], sums[2] * factor, live)
+        tl.store(pointers, sums.y * modulation, valid)
+        tl.store(pointers + grad_offset.channel_stride, sums.x * modulation, valid)
     if grad_mask is not None:
-        tl.store(address(grad_mask, site, index), sums[0], live)
+        tl.store(address(grad_mask, site, index), sums.modulation, valid)
 
 
 @triton.jit
-def scatter(grad_input, scale, offsets, inside, weights, passed):
+def scatter(grad_input, scale, corners, weights, grad_sample):
     """Adds the samples' gradient to their corners. With a `scale`, in fixed point, where order makes no difference."""
     for corner in tl.static_range(4):
-        share = passed * weights[corner]
+        share = grad_sample * weights[corner]
         if scale is not None:
             share = (share * tl.load(scale)).to(tl.int64)
-        tl.atomic_add(grad_input + offsets[corner], share, inside[corner], sem="relaxed")
+        tl.atomic_add(grad_input + corners.offsets[corner], share, corners.inside[corner], sem="relaxed")

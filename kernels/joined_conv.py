@@ -10,6 +10,7 @@ from steelblocks.layout import empty_pixels
 from steelblocks.ops.joined_conv import reference, result_shape
 
 from . import conv_dense
+from .conv_window import Window
 from .launch import needs_int64
 
 
@@ -19,4 +20,4 @@ def forward(*tensors: Any, scales: Sequence[int], activation: str) -> list[Tenso
     if math.prod(shape) >= 1 << 30 or needs_int64(*tensors) or not conv_dense.is_faster(shape, weight):
         return reference(*tensors, scales=scales, activation=activation)
     result, bias = empty_pixels(parts[0], *shape), None if bias is None else bias.contiguous()
-    return [conv_dense.convolve(result, parts, scales, weight, bias, None, conv_dense.POINTWISE, activation)]
+    return [conv_dense.convolve(result, parts, scales, weight, bias, None, Window(), activation)]
