@@ -22,6 +22,8 @@ def pack(layer: Any) -> None:
 class FoldedConv(nn.Module):
     """activation(convolution(x) + bias) + skip, with the stride, padding, dilation and groups of `like`."""
 
+    takes_skip = True
+
     def __init__(self, like: nn.Conv2d, weight: Tensor, bias: Tensor, activation: str) -> None:
         super().__init__()
         self.weight = nn.Parameter(weight.to(like.weight.dtype), requires_grad=False)
