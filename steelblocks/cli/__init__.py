@@ -24,7 +24,7 @@ from steelblocks.harness.text import printable
 
 EXTRAS = {
     "export": ("onnx", "onnxruntime", "onnxscript"),
-    "train": ("cv2", "PIL", "pycocotools", "safetensors", "rich", "scipy", "matplotlib", "yaml"),
+    "train": ("cv2", "PIL", "OpenImageIO", "safetensors", "rich", "scipy", "matplotlib", "yaml", "filelock"),
 }
 # Few libraries raise MemoryError. These are the words of torch, cuBLAS, oneDNN, OpenCV, ONNX Runtime and the system.
 _NO_MEMORY = re.compile(

@@ -24,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", dest="name", choices=list_models(), metavar="NAME", help=help)
     parser.add_argument("--in-channels", type=int, choices=(1, 3), help="1 for a grey-level model (default: 3)")
     parser.add_argument("--weights", type=_recorded, metavar="FILE", help=f"fine-tune {_options.WEIGHTS_HELP}")
+    _options.add_unlabelled(parser)
+    _options.add_white_level(parser)
     _options.add_device(parser)
     parser.add_argument("--workers", type=int, metavar="N", help="processes that prepare batches (default: by cores)")
     parser.add_argument("--no-cuda-graphs", action="store_true", help="launch a GPU's kernels one by one")
@@ -57,10 +59,11 @@ def _flag(name: str) -> str:
 def run(args: argparse.Namespace) -> None:
     from steelblocks.harness.console import print_scores, printable
     from steelblocks.harness.processes import choose_device, join_processes
+    from steelblocks.harness.run_folder import INPUTS
     from steelblocks.harness.train import train
 
     check_number("workers", args.workers or 0, int, 0, 256)
-    names = ["name", "in_channels", "weights", *(setting.name for setting in (*fields(Recipe), *fields(Switches)))]
+    names = ["name", "in_channels", *INPUTS, *(setting.name for setting in (*fields(Recipe), *fields(Switches)))]
     settings = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     keep_freed_memory()
     with join_processes(choose_device(args.device)) as processes:

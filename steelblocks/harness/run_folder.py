@@ -4,7 +4,6 @@ import csv
 import io
 import itertools
 import json
-import os
 import platform
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -27,6 +26,7 @@ from steelblocks.harness.recipe import Recipe, check_number
 from steelblocks.models.factory import model_config
 
 LOCK_SECONDS = 8  # the workers of a run that was killed take a few seconds to notice, and hold its lock until then
+INPUTS = {"weights": None, "unlabelled": "skip", "white_level": None}  # a record's other settings, and their defaults
 _RECORD = {"split": str, "classes": list, "model": dict, "weights": str | None, "recipe": dict, "environments": list}
 _SCORES = ("map50", "map50_95")
 _METRICS = {"best": dict, "last": dict}
@@ -79,6 +79,8 @@ class RunFolder:
                     asdict(Recipe(**content["recipe"])),
                     model_config(**content["model"]),
                 )
+                if content.get("white_level") is not None:
+                    check_number("white_level", content["white_level"], int, 256, 65535)
                 if len(content["classes"]) != content["model"]["num_classes"]:
                     raise ValueError("its class names do not fit its model")
             else:
@@ -104,9 +106,9 @@ class RunFolder:
         write_json(self.record, record)
 
     def write_split(self, dataset: Dataset) -> None:
-        root = os.path.commonpath(dataset.folders)
+        root = dataset.root
         splits = {name: [s.path.relative_to(root).as_posix() for s in found] for name, found in dataset.splits.items()}
-        write_json(self.path / "split.json", {"root": root, **splits, "problems": [*map(str, dataset.problems)]})
+        write_json(self.path / "split.json", {"root": str(root), **splits, "problems": [*map(str, dataset.problems)]})
 
     def write_history(self, history: Sequence[Mapping[str, float]]) -> None:
         text = io.StringIO()
@@ -117,10 +119,12 @@ class RunFolder:
 
 
 def describe_environment(processes: Processes) -> dict[str, Any]:
+    import OpenImageIO  # not at the top, since it sets a variable in the environment
+
     device = processes.device
     versions = {"steelblocks": __version__, "python": platform.python_version()}
     return {
-        "versions": versions | {module.__name__: module.__version__ for module in (torch, np, cv2)},
+        "versions": versions | {module.__name__: module.__version__ for module in (torch, np, cv2, OpenImageIO)},
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU",
         "processes": processes.count,
         "threads": torch.get_num_threads(),

@@ -15,7 +15,7 @@ from steelblocks.harness.data import Dataset
 from steelblocks.harness.fitted import FittedImages
 from steelblocks.harness.images import to_input
 from steelblocks.harness.recipe import Recipe
-from steelblocks.harness.run_folder import RunFolder
+from steelblocks.harness.run_folder import INPUTS, RunFolder
 from steelblocks.harness.transfer import transfer
 from steelblocks.models import create_model
 
@@ -23,7 +23,7 @@ RECIPE_KEYS = [setting.name for setting in fields(Recipe)]
 
 
 def recorded_settings(record: dict[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
-    settings = record["model"] | record["recipe"] | {"weights": record["weights"]}
+    settings = record["model"] | record["recipe"] | {key: record.get(key, default) for key, default in INPUTS.items()}
     for key, value in chosen.items():
         if settings[key] != (sorted(value) if key == "lwga_layers" else value):
             name = "model" if key == "name" else key
@@ -43,10 +43,10 @@ def inherited_settings(source: Checkpoint, chosen: Mapping[str, Any]) -> dict[st
 def first_checkpoint(
     dataset: Dataset, settings: Mapping[str, Any], recipe: Recipe, source: Checkpoint | None
 ) -> Checkpoint:
-    arguments = {key: value for key, value in settings.items() if key not in (*RECIPE_KEYS, "weights")}
+    arguments = {key: value for key, value in settings.items() if key not in (*RECIPE_KEYS, *INPUTS)}
     torch.manual_seed(recipe.seed)
     model = create_model(**{"name": "yolo11n", **arguments, "num_classes": len(dataset.classes)})
-    pixel_max = max(sample.white_level for sample in dataset.samples)
+    pixel_max = settings.get("white_level") or dataset.white_level(source.pixel_max if source else 255)
 
     def some_images() -> Tensor:
         samples, count = dataset.splits["train"], max(8, images_for_statistics(recipe))
@@ -69,6 +69,8 @@ def images_for_statistics(recipe: Recipe) -> int:
 def last_checkpoint(folder: RunFolder, record: dict[str, Any]) -> Checkpoint:
     last = read_checkpoint(folder.last, training_tensors=True)
     held = {**last.model.config, "classes": last.classes, "image_size": last.image_size, "nms_iou": last.nms_iou}
+    if record.get("white_level"):
+        held["white_level"] = last.pixel_max
     recorded = record | record["model"] | record["recipe"]
     for key, value in held.items():
         if recorded[key] != value:

@@ -16,6 +16,7 @@ from steelblocks.harness import console
 from steelblocks.harness.batches import Batch, TrainingBatches
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from steelblocks.harness.data import Dataset, read_dataset
+from steelblocks.harness.data.seen import hold_out, keys, trained_on
 from steelblocks.harness.detect import Finder
 from steelblocks.harness.evaluate import detect_all
 from steelblocks.harness.files import write_json
@@ -26,7 +27,7 @@ from steelblocks.harness.metrics import SCORES, confusion_matrix, measure
 from steelblocks.harness.plots import plot_history, plot_scores
 from steelblocks.harness.processes import Processes
 from steelblocks.harness.recipe import Recipe
-from steelblocks.harness.run_folder import RunFolder, describe_environment
+from steelblocks.harness.run_folder import INPUTS, RunFolder, describe_environment
 from steelblocks.harness.start import (
     RECIPE_KEYS,
     first_checkpoint,
@@ -50,7 +51,7 @@ def train(
     """Gives what it wrote to metrics.json, on rank 0.
 
     Args:
-        settings: Those that the user chose, of: `Recipe`'s fields, `create_model`'s arguments, and "weights".
+        settings: Those that the user chose, of: `Recipe`'s fields, `create_model`'s arguments, and `INPUTS`.
     """
     folder, leading = RunFolder(out), processes.rank == 0
     record = processes.from_first(folder.read(folder.record) if resume and leading else None)
@@ -64,24 +65,33 @@ def train(
     recipe = Recipe(**{key: settings[key] for key in RECIPE_KEYS if key in settings})
     if recipe.batch_size < processes.count:
         raise ValueError(f"a batch of {recipe.batch_size} cannot be shared among {processes.count} processes")
+    last = last_checkpoint(folder, record) if continuing else None
 
-    dataset = read_dataset(data)
+    dataset = read_dataset(data, settings.get("unlabelled"))
     dataset.refuse_output(out)
+    # A run of release 0.1 goes on with the splits that its history was scored on.
+    is_older = bool(record) and "unlabelled" not in record
+    dataset = dataset.without_repeats() if is_older else dataset
+    fingerprint, seen = dataset.fingerprint(), frozenset[str]()
+    if record and record["split"] != fingerprint:
+        raise ValueError(f"the images, labels or split of {data} are not those that {out} was started on")
+    if earlier := last or source:
+        seen = trained_on(earlier.trained_on, folder.last if last else settings["weights"], dataset)
+    dataset = dataset if is_older else hold_out(dataset, seen)
     if leading:
         console.warn_of(dataset.problems)
     for split in ("train", "val"):
         if not any(len(sample.labels) for sample in dataset.split(split)):
             raise ValueError(f"the {split} split has no boxes")
-    if record and record["split"] != dataset.fingerprint():
-        raise ValueError(f"the images, labels or split of {data} are not those that {out} was started on")
 
-    start = last_checkpoint(folder, record) if continuing else first_checkpoint(dataset, settings, recipe, source)
+    start = last or first_checkpoint(dataset, settings, recipe, source)
+    start.trained_on = seen | keys(dataset.splits["train"])
     record = record or {
         "data": os.path.abspath(data),
-        "split": dataset.fingerprint(),
+        "split": fingerprint,
         "classes": dataset.classes,
         "model": start.model.config,
-        "weights": settings.get("weights"),
+        **{key: settings.get(key, default) for key, default in INPUTS.items()},
         "recipe": asdict(recipe),
         "environments": [],
     }

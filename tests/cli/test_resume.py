@@ -3,13 +3,18 @@
 import json
 import os
 import shutil
+import tarfile
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 
 from steelblocks.harness.checkpoint import read_checkpoint
+from steelblocks.harness.data import read_dataset
+from steelblocks.harness.data.seen import keys
 from steelblocks.harness.learner import Learner
 from tests.cli.commands import SMALL, command
+from tests.harness.sets import put, write_set
 
 
 @pytest.fixture(scope="module")
@@ -125,6 +130,9 @@ def test_more_epochs_for_a_run_that_ended_point_to_fine_tuning(tmp_path, finishe
         ("model.name", ["yolo"], "unknown model"),
         ("model", {}, "name"),
         ("classes", ["a", "b"], "has classes"),
+        ("white_level", 4095, "has white_level 4095"),
+        ("white_level", "4095", "white_level must be"),
+        ("unlabelled", 1, "unlabelled must be"),
         ("classes", [], "class names"),
         *((key, 7, f"its {key} cannot be 7") for key in ("recipe", "model", "weights", "environments", "split")),
     ],
@@ -155,3 +163,16 @@ def test_bad_metrics_get_one_line(tmp_path, finished, fails):
     shutil.copy(finished / "run.json", tmp_path)
     (tmp_path / "metrics.json").write_text('{"best": {"map50": "1"}, "last": {}}')
     fails("map50 must be a number", "compare", tmp_path)
+
+
+def test_an_interrupted_run_of_release_0_1_ends_as_it_did_there(tmp_path, no_plots):
+    """Three epochs of four on `write_set`, with tensors that repeat 251 values so that they compress."""
+    with tarfile.open(Path(__file__).with_name("run_1.tar.xz")) as archive:
+        for member in archive:
+            put(tmp_path / "run" / member.name, archive.extractfile(member).read())
+    assert command("train", write_set(tmp_path / "data"), "--out", tmp_path / "run", "--resume --device cpu") == 0
+    last = read_checkpoint(tmp_path / "run" / "last.safetensors")
+    losses = [last.training["history"][3][f"{term}_loss"] for term in ("box", "class", "dfl")]
+    assert losses == pytest.approx([0.147066, 116.007, 0.0838403], rel=1e-3)
+    assert last.model.model[23].cv3[0][2].bias.tolist() == pytest.approx([4.66603e-06, 7.81151e-07], rel=1e-3)
+    assert last.trained_on == keys(read_dataset(tmp_path / "data").splits["train"])

@@ -195,3 +195,17 @@ def test_turning_a_switch_off_drops_the_options_that_it_inherits():
     model = steelblocks.create_model("yolo11n", 1, sdep=True, sdep_mode="replace")
     settings = inherited_settings(Checkpoint(model, ["a"], 96), {"sdep": False})
     assert (settings["sdep"], settings["image_size"], "sdep_mode" in settings) == (False, 96, False)
+
+
+def test_fine_tuning_validates_on_no_image_of_an_earlier_run(tmp_path, finished, no_plots, fails):
+    """The earlier run trained on pictures 0 to 5."""
+    data, out = write_set(tmp_path / "data", "YOLO", train=4, val=4), tmp_path / "run"
+    put(data / "images" / "train" / "clean.png", picture(9)[0])
+    options = "--epochs 1 --unlabelled clean --white-level 1023 --device cpu"
+    assert command("train", data, "--out", out, "--weights", finished / "best.safetensors", options) == 0
+    assert json.loads((out / "split.json").read_text())["val"] == ["images/val/6.png", "images/val/7.png"]
+    tuned = read_checkpoint(out / "best.safetensors")
+    assert (len(tuned.trained_on), tuned.pixel_max) == (7, 1023)
+    assert tuned.trained_on > read_checkpoint(finished / "best.safetensors").trained_on
+    assert command("train", data, "--out", out, "--resume --device cpu") == 0
+    fails("started with unlabelled clean", "train", data, "--out", out, "--resume --unlabelled skip")
