@@ -3,6 +3,7 @@
 That makes a resumed run, and a run over any number of processes or workers, see the same pictures.
 """
 
+import multiprocessing
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -69,6 +70,8 @@ class TrainingBatches(Dataset):
     def stream(self, first_epoch: int, workers: int, pinned: bool) -> Iterator[Batch]:
         """Every batch to the end of the run, so that workers prepare the next epoch during validation."""
         numbers = range(first_epoch * self.per_epoch, self.recipe.epochs * self.per_epoch)
+        if workers and multiprocessing.get_start_method() != "fork":
+            self.images.share()
         threads = cv2.getNumThreads()
         _one_thread()
         try:

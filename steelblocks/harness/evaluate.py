@@ -28,7 +28,7 @@ def detect_all(finder: Finder, images: FittedImages) -> list[Detections]:
 def evaluate(
     checkpoint: Checkpoint, dataset: Dataset, split: str, device: torch.device, plots: Path | None = None
 ) -> dict[str, Any]:
-    """Gives `Metrics.summary`, and the `trained_images` of the split, which "val" and "test" leave out.
+    """Gives `Metrics.summary`, and the count of any `trained_images` in the split, which "val" and "test" leave out.
 
     Classes are matched by name, so the data set may list them in any order.
     """
@@ -60,4 +60,4 @@ def evaluate(
 
         plots.mkdir(parents=True, exist_ok=True)
         plot_scores(plots, metrics, confusion_matrix(samples, found, len(checkpoint.classes)))
-    return metrics.summary | {"trained_images": trained}
+    return metrics.summary | ({"trained_images": trained} if trained else {})

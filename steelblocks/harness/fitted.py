@@ -30,6 +30,7 @@ class FittedImages:
         self.samples, self.fitting = samples, (size, channels, pixel_max)
         self.kept: list[np.ndarray] = []
         self._shared: Any = None
+        self._layouts: list[tuple[tuple[int, ...], np.dtype]] = []
         room, threads = CACHE_BYTES, min(8, torch.get_num_threads())
         with ThreadPoolExecutor(threads) as pool:
             while room > 0 and (rest := samples[len(self.kept) : len(self.kept) + 8 * threads]):
@@ -45,16 +46,18 @@ class FittedImages:
             raise ValueError(f"{sample.path}: {error}") from error
         return fit(picture.pixels, size, channels, picture.white_level(pixel_max))
 
+    def share(self) -> None:
+        """Moves the kept images to shared memory. A worker that is not forked is then sent only their shapes."""
+        self._shared = RawArray("B", sum(image.nbytes for image in self.kept))
+        self._layouts = [(image.shape, image.dtype) for image in self.kept]
+        for index, view in enumerate(_views(self._shared, self._layouts)):
+            view[:], self.kept[index] = self.kept[index], view
+
     def __getstate__(self) -> dict[str, Any]:
-        """For a worker that is not forked: the kept images move to shared memory, and it is sent only their shapes."""
-        if self._shared is None:
-            self._shared = RawArray("B", sum(image.nbytes for image in self.kept))
-            for index, view in enumerate(_views(self._shared, [(image.shape, image.dtype) for image in self.kept])):
-                view[:], self.kept[index] = self.kept[index], view
-        return vars(self) | {"kept": [(image.shape, image.dtype) for image in self.kept]}
+        return vars(self) | {"kept": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, kept=list(_views(state["_shared"], state["kept"])))
+        vars(self).update(state, kept=list(_views(state["_shared"], state["_layouts"])))
 
     def __len__(self) -> int:
         return len(self.samples)

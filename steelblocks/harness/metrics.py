@@ -93,7 +93,7 @@ def measure(samples: Sequence[Sample], detections: Sequence[Detections], classes
     scores, labels, outcomes, on_clean = (column[order] for column in columns)
     curves = {
         classes[label]: _curves(scores[labels == label], outcomes[labels == label], counts[label])
-        for label in np.flatnonzero(counts)
+        for label in np.flatnonzero(counts).tolist()
     }
     f1 = {name: 2 * p * r / np.maximum(p + r, 1e-16) for name, (p, r, _) in curves.items()}
     threshold, table = CONFUSION_SCORE, {}

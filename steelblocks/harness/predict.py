@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from steelblocks.harness.checkpoint import Checkpoint
-from steelblocks.harness.data.pairing import find_files
+from steelblocks.harness.data.names import find_files
 from steelblocks.harness.decoder import SUFFIXES, read_picture
 from steelblocks.harness.detect import Detections, Finder
 from steelblocks.harness.images import fit

@@ -1,5 +1,6 @@
 import colorsys
-import copy
+import multiprocessing
+import shutil
 
 import cv2
 import numpy as np
@@ -74,13 +75,17 @@ def test_batches_do_not_depend_on_workers_the_cache_or_the_first_epoch(samples, 
     assert not torch.equal(whole[0].pixels, whole[2].pixels)
 
 
-def test_a_worker_that_is_not_forked_shares_the_cache(samples):
-    images = FittedImages(samples, 64, 3, 255)
-    before, sent = [image.copy() for image in images.kept], copy.copy(images)  # by the state that a worker is sent
-    for index, image in enumerate(before):
-        np.testing.assert_array_equal(sent[index], image)
-        assert np.shares_memory(sent[index], images[index])
-    assert not any(isinstance(item, np.ndarray) for item in images.__getstate__()["kept"])
+def test_a_spawned_worker_reads_the_cache_and_gets_no_copy(tmp_path):
+    images = FittedImages(read_dataset(write_set(tmp_path / "set")).splits["train"], 64, 3, 255)
+    shutil.rmtree(tmp_path / "set")
+    source = TrainingBatches(images, Recipe(epochs=1, image_size=64))
+    expected, method = source[0], multiprocessing.get_start_method()
+    multiprocessing.set_start_method("spawn", force=True)
+    try:
+        torch.testing.assert_close(list(source.stream(0, 1, False)), [expected], rtol=0, atol=0)
+    finally:
+        multiprocessing.set_start_method(method, force=True)
+    assert images.__getstate__()["kept"] == []
 
 
 def test_opencv_has_its_threads_back_after_training(samples):

@@ -81,6 +81,7 @@ SHAPES = {
     "VOC, turned": voc(f"<bndbox>{tags(xmin=21, ymin=23, xmax=60, ymax=42)}</bndbox>{TURNED}"),
     "VOC, roLabelImg": voc(f"<robndbox>{tags(cx=40, cy=32, w=40, h=20, angle=math.pi / 2)}</robndbox>"),
     "VOC, LabelMe": voc(f"<polygon><pt>{tags(x=30, y=52)}</pt><pt>{tags(x=50, y=12)}</pt></polygon>"),
+    "VOC, beside pictures of masks": {"xml/a.xml": voc_text([BOX]), "SegmentationObject/a.png": mask(None, BOX)},
     "VOC, a mask and its box": MASKS | {"Annotations/a.xml": voc_text([BOX])},
     "VOC, a mask and no box": MASKS | {"Annotations/a.xml": voc_text([])},
     "VOC, a mask and no XML": MASKS,
@@ -134,6 +135,7 @@ def test_other_boxes(tmp_path, files, boxes):
     ("files", "cause"),
     [
         (labelme("point", [40, 32]), "single point"),
+        ({"a.xml": voc_text([])} | labelme("rectangle", [1, 1], [9, 9]), "no boxes, but"),
         (cvat('<skeleton label="pit"/>'), "a skeleton of a.png"),
         (studio(UPRIGHT), "has no name"),
         (coco(bbox=[0, 0, 0, 0], segmentation={"counts": "0"}), "bbox"),

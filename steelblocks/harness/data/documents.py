@@ -43,8 +43,8 @@ def _read_json(path: Path, text: bytes, problems: list[Problem]) -> Labels | Non
     content = json.loads(text)
     items = content if isinstance(content, list) else [content]
     keys = {key for item in items if isinstance(item, dict) for key in item}
-    if {"data", "annotations"} <= keys or "annotation_id" in keys:
-        return read_label_studio(path, items)
     if isinstance(content, dict) and {"images", "annotations"} <= keys:
         return read_coco(path, content, problems)
+    if {"data", "annotations"} <= keys or "annotation_id" in keys:
+        return read_label_studio(path, items)
     return read_labelme(path, content) if isinstance(content, dict) and "shapes" in keys else None

@@ -20,10 +20,11 @@ def add_masks(files: list[Path], annotations: list[Annotation]) -> None:
             continue
         folder = next(parent for parent in path.parents if parent.name == CLASSES)
         home, name = folder.parent, path.relative_to(folder)
-        if (annotation := known.get(home / "Annotations" / name.with_suffix(""))) is None:
+        annotation, legend = known.get(home / "Annotations" / name.with_suffix("")), home / "labelmap.txt"
+        if not annotation and legend.exists():
             annotations.append(annotation := Annotation(path, [path.stem], [*reversed(name.parent.parts)]))
-        if not annotation.boxes or (home / "labelmap.txt").exists():  # VOC's own masks have none, and repeat its boxes
-            _add_objects(annotation, path, home / OBJECTS / name, home / "labelmap.txt")
+        if annotation and (legend.exists() or not annotation.boxes):  # VOC's own masks have none, and repeat its boxes
+            _add_objects(annotation, path, home / OBJECTS / name, legend)
 
 
 def _add_objects(annotation: Annotation, class_file: Path, object_file: Path, legend: Path) -> None:

@@ -1,8 +1,6 @@
-"""From a folder to a data set: which format it is in, which label belongs to which image, and what is left over."""
+"""From a folder to a data set: its files, the format that they are in, and what is left over."""
 
-import filecmp
 import os
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,9 +12,10 @@ from steelblocks.harness.data.classes import settle_classes
 from steelblocks.harness.data.coco import without_other_tasks
 from steelblocks.harness.data.dataset import Dataset, Problem
 from steelblocks.harness.data.documents import FORMATS, read_document
-from steelblocks.harness.data.pairing import ImageIndex, find_files, folded, stem
+from steelblocks.harness.data.names import ImageIndex, find_files
+from steelblocks.harness.data.pairing import pair
 from steelblocks.harness.data.samples import make_sample
-from steelblocks.harness.data.unlabelled import confirm_clean, presume_clean
+from steelblocks.harness.data.unlabelled import confirm_clean, doubt_empty, presume_clean
 from steelblocks.harness.decoder import SUFFIXES
 
 _YAML = (".yaml", ".yml")
@@ -40,7 +39,8 @@ def read_dataset(source: str | os.PathLike[str], unlabelled: str | None = None) 
     index = ImageIndex(images)
     labels, unused = _choose_labels(source, files, description, index, problems)
     classes = settle_classes(root, labels.classes, labels.annotations, problems)
-    pairs, unpaired = _pair(root, images, labels.annotations, index, problems)
+    pairs, unpaired = pair(root, images, labels.annotations, index, problems)
+    doubt_empty(pairs, unused, index)
     bare = [path for path in images if path not in pairs]
     clean = presume_clean(bare, [*unused, *unpaired], index) if unlabelled == "clean" else set()
     pairs = {path: pairs.get(path) or Annotation(path, []) for path in images if path in pairs or path in clean}
@@ -176,44 +176,3 @@ def _read_text_labels(files: list[Path], description: yolo.Description | None, i
     label_folders = {text.path.parent for text in texts if is_label(text)}
     labels.annotations = [text for text in texts if is_label(text) or (text.error and is_broken_label(text.path))]
     return labels
-
-
-def _pair(
-    root: Path, images: list[Path], annotations: list[Annotation], index: ImageIndex, problems: list[Problem]
-) -> tuple[dict[Path, Annotation], list[Annotation]]:
-    """Each image's annotation, and those that found no image.
-
-    A label inside a folder whose name also holds images (`val`, `camera2`) stays there.
-    """
-    depth = len(root.parts)
-    named = {index.key(name) for annotation in annotations for name in annotation.image_names}
-    image_folders = {folded(part) for path in images if stem(path.name) in named for part in path.parts[depth:-1]}
-    own_stems = {index.key(annotation.image_names[0]) for annotation in annotations}
-    claims, unpaired = defaultdict(list), []
-    for annotation in annotations:
-        folders = [part for part in annotation.path.parts[depth:-1] if folded(part) in image_folders]
-        own, *stated = annotation.image_names
-        names = [own, *(name for name in stated if index.key(name) not in own_stems)]
-        found = next(filter(None, (index.find(name, folders, annotation.hints) for name in names)), [])
-        found = [path for path in found if path.is_file()] or found[:1]
-        if found and all(filecmp.cmp(found[0], other, shallow=False) for other in found[1:]):
-            claims[found[0]].append((len(folders), annotation))
-            continue
-        unpaired.append(annotation)
-        if found:
-            detail = f"it fits both {found[0]} and {found[1]}, and is left out"
-            problems.append(Problem(annotation.path, "ambiguous label", detail))
-        else:
-            problems.append(Problem(annotation.path, "orphan label", f"found no image for {own}"))
-    pairs = {}
-    for path in filter(claims.__contains__, images):
-        # Of `all.json` and `train.json`, the second says more.
-        ranked = sorted(claims[path], key=lambda claim: (-claim[0], not splits.split_words(claim[1].path.stem)))
-        (closeness, chosen), *others = ranked
-        pairs[path] = chosen
-        for other_closeness, other in others:
-            if other_closeness == closeness and [box[1:] for box in other.boxes] != [box[1:] for box in chosen.boxes]:
-                chosen.error = f"{other.path} gives the same image other boxes"
-            else:
-                problems.append(Problem(other.path, "duplicate label", f"{chosen.path} is used for {path.name}"))
-    return pairs, unpaired

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 from steelblocks.harness.data.annotation import read_lines
 from steelblocks.harness.data.dataset import Problem, Sample
-from steelblocks.harness.data.pairing import ImageIndex, stem
+from steelblocks.harness.data.names import ImageIndex, stem
 
 SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {name: name for name in SPLITS} | {

@@ -1,10 +1,19 @@
-"""Taking images without a label as clean steel, but for those that something shows to have defects."""
+"""Which images are clean steel: none that a label, even an unused one, shows to have defects."""
 
 from pathlib import Path
 
 from steelblocks.harness.data.annotation import Annotation
 from steelblocks.harness.data.dataset import Problem, Sample
-from steelblocks.harness.data.pairing import ImageIndex, stem
+from steelblocks.harness.data.names import ImageIndex, stem
+
+
+def doubt_empty(pairs: dict[Path, Annotation], unused: list[Annotation], index: ImageIndex) -> None:
+    """An export that cannot hold a shape writes an empty label, while another export beside it has the defect."""
+    for label in unused:
+        for name in label.image_names if label.boxes else ():
+            found = index.find(name, hints=label.hints)
+            if len(found) == 1 and found[0] in pairs and not pairs[found[0]].boxes:
+                pairs[found[0]].error = f"it has no boxes, but {label.path} has"
 
 
 def presume_clean(images: list[Path], unused: list[Annotation], index: ImageIndex) -> set[Path]:

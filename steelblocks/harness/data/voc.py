@@ -11,7 +11,7 @@ from steelblocks.harness.data.shapes import Edges, around_points, around_rectang
 def read_voc(path: Path, root: Element) -> Labels:
     filename, folder = (PureWindowsPath(root.findtext(tag, "").strip()).name for tag in ("filename", "folder"))
     width, height = (number(root.findtext(f"size/{side}") or 0, side) for side in ("width", "height"))
-    annotation = Annotation(path, [path.name, filename], [folder, filename], (width, height))
+    annotation = Annotation(path, [path.name, filename], [folder, filename, "JPEGImages", "images"], (width, height))
     for index, item in enumerate(root.iter("object"), 1):
         if item.findtext("deleted", "").strip() != "1":
             with annotation.reading(f"object {index}") as add:
@@ -35,5 +35,5 @@ def _edges(item: Element) -> Edges:
     if max(x2, y2) <= 1 and any(0 < edge < 1 for edge in (x1, y1, x2, y2)):
         raise ValueError(f"it ends at {x2:g}, {y2:g}; expected pixels, and not fractions")
     x1, y1 = (max(low - 1, min(low, 0)) for low in (x1, y1))  # many tools write 0 for the image's edge
-    angle = item.findtext("attributes/attribute[name='rotation']/value")  # CVAT's
-    return around_rectangle((x1, y1, x2, y2), number(angle or 0, "rotation"))
+    turn = item.findtext("attributes/attribute[name='rotation']/value")  # CVAT's
+    return around_rectangle((x1, y1, x2, y2), number(turn or 0, "rotation"))

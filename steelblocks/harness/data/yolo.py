@@ -1,6 +1,7 @@
 """YOLO: one text file an image, in fractions of its size, and a YAML file that names the classes and the splits."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -33,7 +34,7 @@ def read_description(path: Path, problems: list[Problem]) -> Description | None:
         if not isinstance(content, dict):
             return None
         parts = sorted(key for key in content if key.lower() in SPLIT_NAMES)  # CVAT writes `Train`
-        if "names" not in content and not ("nc" in content and parts):
+        if "names" not in content and not ("nc" in content and any(isinstance(content[p], str | list) for p in parts)):
             return None
         if "kpt_shape" in content:
             raise ValueError("it describes key points, whose rows would be misread as polygons; export boxes alone")
@@ -47,7 +48,7 @@ def read_description(path: Path, problems: list[Problem]) -> Description | None:
                 else:
                     problems.append(Problem(path, "missing folder", f"{key} names {entry}, which is not there"))
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
-        if text and b"names" not in text and b"nc:" not in text:
+        if text and not re.search(rb"names|(?m:^nc:)", text):
             return None
         undecodable = isinstance(error, yaml.reader.ReaderError)
         cause = "it is not UTF-8 text; save it as UTF-8" if undecodable else " ".join(str(error).split())
