@@ -2,9 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 WORKERS ?= 2
+OLD_TRITON ?= build/triton-3.6
+# Each worker has one thread, so that the workers do not fight over the cores.
+PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" -n $(WORKERS) --dist worksteal
 SOURCES := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: demo test lint benchmarks asan
+# Packages are installed uncompiled, so Python must keep the bytecode of the few modules that it comes to use.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-kernels lint benchmarks asan
 
 demo: $(VENV)/installed
 	"$(BIN)/steelblocks" info
@@ -13,9 +19,15 @@ demo: $(VENV)/installed
 	"$(BIN)/python" examples/draw_scratch.py build/scratch.png
 	"$(BIN)/steelblocks" predict build/scratch.png
 
-# Each worker has one thread, so that the workers do not fight over the cores.
 test: $(VENV)/installed
-	OMP_NUM_THREADS=1 "$(BIN)/pytest" -n $(WORKERS) --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# The kernels' tests again, with the oldest Triton that we support. They then emulate Hopper, for which it miscompiles.
+test-kernels: $(VENV)/installed $(OLD_TRITON)
+	PYTHONPATH="$(abspath $(OLD_TRITON))" $(PYTEST) tests/gpusim tests/kernels $(ARGS)
+
+$(OLD_TRITON): | $(VENV)/installed
+	"$(BIN)/pip" install --no-compile --no-deps --target $@ triton==3.6.0
 
 lint: $(VENV)/installed
 	"$(BIN)/ruff" format --check

@@ -31,8 +31,8 @@ def kernel_modules():
 
 def _forget_device():
     """Drops the plans, the failures and the choices of back end that belong to another device."""
-    getattr(launch, "_plans", {}).clear()
-    getattr(backends, "failed", {}).clear()
+    launch._plans.clear()
+    backends.failed.clear()
     for module in (backends, *kernel_modules()):
         for value in vars(module).values():
             if isinstance(value, functools._lru_cache_wrapper) and value.__module__.startswith("steelblocks"):

@@ -29,6 +29,7 @@ from steelblocks import backends, use_backend
 from tests.gpusim import DEFAULT_TARGET, H100_PROCESSORS, emulate
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+TF32_TOLERANCE = TOLERANCES[torch.float16]  # it has as many digits
 SHARED_LIMIT = 99 * 1024  # the most that every GPU from sm_80 on gives a block
 
 
@@ -51,7 +52,7 @@ class Case:
         build: Gives a module or a function, and then its arguments. It runs with the target as the default device.
             Gradients are checked for each argument and parameter that requires one.
         tolerance: A share of each tensor's largest value; by default that of the narrowest dtype in use.
-        tf32: Keep torch's default settings, which let convolutions use TF32. Otherwise TF32 is off.
+        tf32: Allow TF32 in convolutions, as torch does by default, and in matrix products. Otherwise it is off.
         processors: The emulated multiprocessors. With one, tiny maps still go round the kernels' loops.
         large: Too much for the emulator.
         limits: Also compile the case, and hold it to these.
@@ -72,7 +73,7 @@ class Case:
 def _without_fallback():
     """An operation whose kernels cannot be built fails the test, where a user would be warned."""
     with warnings.catch_warnings():
-        warnings.simplefilter("error", getattr(backends, "FallbackWarning", BytesWarning))
+        warnings.simplefilter("error", backends.FallbackWarning)
         yield
 
 
@@ -140,8 +141,14 @@ def _poisoned_buffers():
         yield
 
 
+@contextlib.contextmanager
 def _tf32(allowed):
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed)
+    matmul = torch.backends.cuda.matmul
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed), contextlib.ExitStack() as stack:
+        stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        if allowed:
+            matmul.fp32_precision = "tf32"
+        yield
 
 
 def _build(case, device):
@@ -176,6 +183,11 @@ def _widened(x):
     return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
 
 
+def _narrowest(case, args):
+    dtypes = {torch.float32, case.autocast, *(x.dtype for x in tree_leaves(args) if isinstance(x, torch.Tensor))}
+    return max(dtypes & TOLERANCES.keys(), key=TOLERANCES.get)
+
+
 def compare(case, device):
     function, args = _build(case, device)
     exact = copy.deepcopy(function).double() if isinstance(function, torch.nn.Module) else function
@@ -183,13 +195,7 @@ def compare(case, device):
         expected = _evaluate(case, exact, tree_map_only(torch.Tensor, _widened, args), device)
     with _kernels_on(device, case.processors), _poisoned_buffers(), _tf32(case.tf32):
         actual = _evaluate(case, function, args, device, case.autocast)
-    # TF32 has fp16's precision.
-    dtypes = [
-        case.autocast,
-        case.tf32 and torch.float16,
-        *(x.dtype for x in tree_leaves(args) if isinstance(x, torch.Tensor)),
-    ]
-    tolerance = case.tolerance or max(TOLERANCES.get(dtype, 0) for dtype in [torch.float32, *dtypes])
+    tolerance = case.tolerance or max(TOLERANCES[_narrowest(case, args)], TF32_TOLERANCE if case.tf32 else 0)
     sizes = {name: x.abs().max().item() for name, x in expected.items()}
     largest = max((size for name, size in sizes.items() if name.startswith("gradient")), default=0)
     failures = []
@@ -203,15 +209,17 @@ def compare(case, device):
     assert not failures, "\n".join([f"at a tolerance of {tolerance}:", *failures])
 
 
-def launch_only(case):
-    """Makes the case's launches on meta tensors, for an emulated device that runs nothing."""
-    function, args = _build(case, "meta")
-    if case.autocast:  # the meta device has none
+def launch_only(case, device="meta"):
+    """Makes the case's launches, for an emulated device that runs nothing. Gives the narrowest dtype in use."""
+    function, args = _build(case, device)
+    if case.autocast and device == "meta":  # which has none
         args = tree_map_only(torch.Tensor, lambda x: x.to(case.autocast), args)
         for layer in function.modules():
             if isinstance(layer, torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Linear):
                 layer.to(case.autocast)
-    _evaluate(case, function, args, "cpu")
+    with _tf32(case.tf32):
+        _evaluate(case, function, args, "cpu", case.autocast if device == "cpu" else None)
+    return _narrowest(case, args)
 
 
 def launches_of(run, target=None):
