@@ -91,7 +91,7 @@ class _TracedDeformConv(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, compute: Callable[[], Tensor], attributes: dict[str, Any], *inputs: Tensor) -> Tensor:
-        return untraced(compute)
+        return untraced(compute).clone()  # the tracer refuses an output that it did not see made, if it has a gradient
 
     @staticmethod
     def symbolic(graph: Any, compute: Any, attributes: dict[str, Any], *inputs: Any) -> Any:
