@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from steelblocks.nn.conv import ConvBnAct
+from steelblocks.nn.conv import ConvBnAct, with_skip
 from steelblocks.nn.joined import Joined
 from steelblocks.nn.repconv import RepConv
 from steelblocks.ops import head_attention
@@ -31,7 +31,7 @@ class Bottleneck(nn.Module):
         self.cv2 = RepConv(hidden, channels) if repconv else ConvBnAct(hidden, channels, kernel_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.cv2(self.cv1(x), x)
+        return with_skip(self.cv2, self.cv1(x), x)
 
 
 class C3k(Joiner):
@@ -110,7 +110,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         attended, values = head_attention.operation(self.qkv(x))
-        return self.proj(self.pe(values, attended), x)
+        return with_skip(self.proj, with_skip(self.pe, values, attended), x)
 
 
 class PSABlock(nn.Module):
@@ -126,7 +126,7 @@ class PSABlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attn(x) if self.outer_skip else self.attn(x)
-        return self.ffn[1](self.ffn[0](x), x)
+        return with_skip(self.ffn[1], self.ffn[0](x), x)
 
 
 class C2PSA(Joiner):

@@ -15,8 +15,13 @@ from steelblocks.tracing import is_exporting
 
 
 def is_ordinary(conv: Any) -> bool:
-    """True for an `nn.Conv2d` with zero padding that no host has replaced, wrapped or hooked."""
-    return is_plain(conv, nn.Conv2d) and conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
+    """True for an `nn.Conv2d` with zero padding and a window in pairs, that no host has replaced, wrapped or hooked."""
+    if not is_plain(conv, nn.Conv2d) or conv.padding_mode != "zeros":
+        return False
+    stride, padding, dilation = conv.stride, conv.padding, conv.dilation
+    return (
+        type(stride) is type(padding) is type(dilation) is tuple and len(stride) == len(padding) == len(dilation) == 2
+    )
 
 
 def has_window(conv: Any, size: int = 1, dilation: int = 1, depthwise: bool = False, stride: int = 1) -> bool:
@@ -37,6 +42,12 @@ def convolve(conv: Any, x: Tensor, activation: str = "none", skip: Tensor | None
     return add_epilogue(conv(x), activation, skip)
 
 
+def with_skip(unit: Any, x: Tensor, skip: Tensor) -> Tensor:
+    """unit(x) + skip. A unit of ours adds it in its last kernel; a host's module, or hook, meets the branch alone."""
+    kind = type(unit)
+    return unit(x, skip) if "takes_skip" in kind.__dict__ and is_plain(unit, kind) else unit(x) + skip
+
+
 def via_channels_last(run: Callable[[Tensor, Tensor | None], Tensor], x: Tensor, skip: Tensor | None) -> Tensor:
     """run(x, skip), converting a contiguous map once, where each CPU kernel would otherwise convert it and back."""
     if is_exporting() or x.dim() != 4 or is_channels_last(x) or norm_act.operation.backend(x) != "cpu":
@@ -51,6 +62,8 @@ class ConvBnAct(nn.Module):
     Args:
         activation: "silu", "gelu", "sigmoid" or "none".
     """
+
+    takes_skip = True
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """Re-parameterised convolution: three branches in training, one convolution after merging."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -7,7 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steelblocks.nn.conv import ConvBnAct, convolve, is_ordinary, via_channels_last
-from steelblocks.nn.norms import fold, is_foldable, make_norm, normalise
+from steelblocks.nn.norms import fold, is_foldable, is_plain, make_norm, normalise
+from steelblocks.ops.conv import add_epilogue
+
+
+def _is_bare(branch: Any) -> bool:
+    """True if a branch is only its convolution and its norm, so that they may be used without calling it."""
+    return is_plain(branch, ConvBnAct) and branch.activation == "none"
 
 
 class RepConv(nn.Module):
@@ -15,6 +22,8 @@ class RepConv(nn.Module):
 
     The third branch exists when the channel count is kept and the stride is 1.
     """
+
+    takes_skip = True
 
     def __init__(
         self, in_channels: int, out_channels: int, stride: int = 1, dilation: int = 1, groups: int = 1
@@ -32,6 +41,9 @@ class RepConv(nn.Module):
 
     def _run_branches(self, x: Tensor, skip: Tensor | None) -> Tensor:
         dense, point, identity = self.dense, self.point, self.identity
+        if not (_is_bare(dense) and _is_bare(point)):
+            total = dense(x) + point(x)
+            return add_epilogue(total if identity is None else total + identity(x), "silu", skip)
         inputs, norms = [convolve(dense.conv, x), convolve(point.conv, x)], [dense.bn, point.bn]
         if identity is not None:
             inputs.append(x)
@@ -40,14 +52,32 @@ class RepConv(nn.Module):
 
     def can_merge(self) -> bool:
         """False once merged, and if a host has hooked or changed a branch so that one convolution cannot equal them."""
-        if self.merged is not None:
+        if self.merged is not None or not (self.identity is None or is_foldable(self.identity)):
             return False
-        plain = all(is_ordinary(unit.conv) and is_foldable(unit.bn) for unit in (self.dense, self.point))
-        return plain and (self.identity is None or is_foldable(self.identity))
+        if not all(
+            _is_bare(unit) and is_ordinary(unit.conv) and is_foldable(unit.bn) for unit in (self.dense, self.point)
+        ):
+            return False
+        conv, point = self.dense.conv, self.point.conv
+        centred = (conv.weight.shape[2:], conv.padding, point.weight.shape[2:], point.padding) == (
+            (3, 3),
+            conv.dilation,
+            (1, 1),
+            (0, 0),
+        )
+        return centred and (conv.stride, conv.groups) == (point.stride, point.groups)
 
-    @torch.no_grad()
     def reparameterize(self) -> None:
         """Replaces the branches by the one convolution that they equal in evaluation mode. Idempotent."""
+        was_training = any(
+            isinstance(norm, nn.BatchNorm2d | nn.SyncBatchNorm) and norm.training for norm in self.modules()
+        )
+        self._merge()
+        if was_training:
+            warnings.warn("RepConv was merged in training mode; it now gives its evaluation-mode output", stacklevel=2)
+
+    @torch.no_grad()
+    def _merge(self) -> None:
         if self.merged is not None:
             return
         if not self.can_merge():
@@ -70,10 +100,17 @@ class RepConv(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         if f"{prefix}merged.weight" in state_dict:
-            self.reparameterize()
+            self._merge()
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 def merge_repconvs(model: nn.Module) -> None:
-    for block in [module for module in model.modules() if isinstance(module, RepConv)]:
-        block.reparameterize()
+    """For inference. A block that a host has changed keeps its branches, and so its output."""
+    for block in list(model.modules()):
+        if (
+            isinstance(block, RepConv)
+            and type(block).forward is RepConv.forward
+            and "forward" not in vars(block)
+            and block.can_merge()
+        ):
+            block._merge()

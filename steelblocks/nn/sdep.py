@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from steelblocks.nn.conv import ConvBnAct
+from steelblocks.nn.conv import ConvBnAct, with_skip
 
 
 class SDEP(nn.Module):
@@ -13,4 +13,4 @@ class SDEP(nn.Module):
         self.depthwise = ConvBnAct(channels, channels, 3, groups=channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.depthwise(x, skip=x)
+        return with_skip(self.depthwise, x, x)

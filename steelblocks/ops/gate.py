@@ -10,7 +10,11 @@ def reference(skip: Tensor, value: Tensor, logits: Tensor) -> list[Tensor]:
     return [(skip + value * logits.sigmoid()).to(skip.dtype)]
 
 
-operation = Operation("gate", "", reference, lambda skip, value, logits: [empty_map(skip, *skip.shape)])
+def _supports(backend: str, skip: Tensor, value: Tensor, logits: Tensor) -> bool:
+    return skip.dim() == 4 and skip.shape == value.shape == logits.shape
+
+
+operation = Operation("gate", "", reference, lambda skip, value, logits: [empty_map(skip, *skip.shape)], _supports)
 
 
 def gated_skip(skip: Tensor, value: Tensor, logits: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """The geometry of a sliding window."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +11,14 @@ IntPair = int | Sequence[int]
 LIMIT = 2**24  # fp32 holds every whole coordinate up to here
 
 
-def pair(name: str, value: IntPair, minimum: int) -> list[int]:
-    values = list(value) if isinstance(value, Sequence) else [value, value]
-    if len(values) != 2 or any(isinstance(v, float) or not minimum <= v <= LIMIT for v in values):
+def pair(name: str, value: Any, minimum: int) -> list[int]:
+    """From one integer or two: Python's, NumPy's or torch's, in any sequence or array."""
+    is_two = isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
+    try:
+        values = [v if isinstance(v, int) else operator.index(v) for v in (value if is_two else (value, value))]
+    except TypeError:
+        values = []
+    if len(values) != 2 or any(not minimum <= v <= LIMIT for v in values):
         raise ValueError(f"{name} must be one or two integers from {minimum} to {LIMIT}, got {value}")
     return values
 

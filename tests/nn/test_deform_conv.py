@@ -1,10 +1,11 @@
 """DeformConv2d, accelerate and DLKA."""
 
+import numpy as np
 import pytest
 import torch
 import torchvision
 
-from steelblocks import DLKA, DeformConv2d, accelerate
+from steelblocks import DLKA, DeformConv2d, accelerate, deform_conv2d
 from tests.maps import assert_all_close, feature_map, result_and_gradients
 from tests.plain import dlka as plain
 from tests.weights import as_if_trained
@@ -61,3 +62,20 @@ def test_dlka_first_step_on_zero_offsets():
 )
 def test_dlka_sizes(options, count):
     assert sum(parameter.numel() for parameter in DLKA(128, **options).parameters()) == count
+
+
+@pytest.mark.parametrize(
+    "form",
+    [[2, 2], torch.Size([2, 2]), np.int64(2), np.array(2), np.array([2, 2]), torch.tensor([2, 2])],
+    ids=repr,
+)
+def test_a_window_in_any_form_of_integers(form):
+    x, offset, layer = torch.randn(1, 2, 6, 6), torch.randn(1, 8, 4, 4), DeformConv2d(2, 2, form, form, form, form)
+    assert repr(layer) == repr(DeformConv2d(2, 2, 2, 2, 2, 2))
+    assert torch.equal(deform_conv2d(x, offset, layer.weight, layer.bias, form, form, form), layer(x, offset))
+
+
+@pytest.mark.parametrize("padding", ["same", "11", None, 1.0, np.float32(1), np.ones(2), [1], (1, 1, 1), -1], ids=repr)
+def test_any_other_padding_is_refused_by_name(padding):
+    with pytest.raises(ValueError, match="padding must be one or two integers"):
+        DeformConv2d(2, 2, 3, padding=padding)

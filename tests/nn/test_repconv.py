@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -182,3 +183,13 @@ def test_merged_equals_evaluation_mode(outputs, stride, dilation, groups):
     fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     for same in (block, fresh, copy.deepcopy(block), pickle.loads(pickle.dumps(block))):
         assert_all_close([same(x)], [expected])
+
+
+def test_merging_in_training_mode_warns_and_loading_merged_weights_does_not():
+    block = RepConv(4, 4)
+    with pytest.warns(UserWarning, match="training mode"):
+        block.reparameterize()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        RepConv(4, 4).load_state_dict(block.state_dict())
+        RepConv(4, 4).eval().reparameterize()
