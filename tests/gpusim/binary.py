@@ -40,7 +40,7 @@ class Binary:
 
     @property
     def machine_code(self):
-        return self._read_with(triton.knobs.nvidia.nvdisasm, "--print-code")
+        return self._read_with(triton.knobs.nvidia.nvdisasm, "--print-code", "--no-dataflow")
 
     @functools.cached_property
     def miscompiled(self):

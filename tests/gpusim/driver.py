@@ -54,6 +54,8 @@ class _Launcher:
         return Path(self.ptx_path).read_text()
 
     def __call__(self, x, y, z, stream, cubin, packed_metadata, launch_metadata, enter_hook, exit_hook, *arguments):
+        if enter_hook is not None:
+            enter_hook(launch_metadata)
         binary, grid = _binary(self.metadata.name, self.metadata.shared, self.ptx, cubin), (x, y, z)
         try:
             counts = self._run(binary, grid, [*_passed(self.signature.values(), arguments), *_SCRATCH_POINTERS])

@@ -21,9 +21,9 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves, tree_map_only
-from triton.knobs import runtime as hooks
 
 from steelblocks import backends, use_backend
 from tests.gpusim import DEFAULT_TARGET, H100_PROCESSORS, emulate
@@ -70,51 +70,30 @@ class Case:
 
 
 @contextlib.contextmanager
-def _without_fallback():
-    """An operation whose kernels cannot be built fails the test, where a user would be warned."""
-    with warnings.catch_warnings():
+def _launching():
+    """The triton back end, which must launch something. A fallback that would warn a user is an error."""
+    launches = []
+    with warnings.catch_warnings(), use_backend("triton"), contextlib.ExitStack() as stack:
         warnings.simplefilter("error", backends.FallbackWarning)
+        hooks, note = triton.knobs.runtime.launch_enter_hook, lambda launch: launches.append(launch)
+        hooks.add(note)
+        stack.callback(hooks.remove, note)
         yield
+    assert launches, "no Triton kernel was launched"
 
 
 @contextlib.contextmanager
 def emulate_strictly(**settings):
     """`emulate`, which then fails unless kernels were launched, and all are soundly assembled and fit every GPU."""
-    with _without_fallback(), emulate(**settings) as launches:
+    with emulate(**settings) as launches, _launching():
         yield launches
-    assert launches, "no Triton kernel was launched"
     for binary in dict.fromkeys(launch.binary for launch in launches):
         assert not binary.miscompiled, f"{binary.name} is miscompiled: {binary.miscompiled[0]}"
         assert binary.shared <= SHARED_LIMIT or binary.uses_wgmma, f"{binary.name} takes {binary.shared} shared bytes"
 
 
-@contextlib.contextmanager
-def _on_gpu():
-    launches = []
-    with (
-        _without_fallback(),
-        use_backend("triton"),
-        mock.patch.object(hooks.launch_enter_hook, "calls", [launches.append]),
-    ):
-        yield
-    assert launches, "no Triton kernel was launched"
-
-
-_running = []
-
-
-@contextlib.contextmanager
 def _kernels_on(device, processors=1):
-    """The triton back end on "cuda", or emulated on "cpu". Inside another such block it does nothing."""
-    if _running:
-        yield
-        return
-    _running.append(device)
-    try:
-        with emulate_strictly(processors=processors) if device == "cpu" else _on_gpu():
-            yield
-    finally:
-        _running.clear()
+    return emulate_strictly(processors=processors) if device == "cpu" else _launching()
 
 
 @contextlib.contextmanager
@@ -229,7 +208,7 @@ def launches_of(run, target=None):
     return launches
 
 
-def _hold_to(limits, launches):
+def hold_to(limits, launches):
     grids = {launch.binary: launch.grid for launch in launches}
     assert {binary.name for binary in grids} >= {*limits.vectors, *limits.tensor_cores}
     for b, grid in grids.items():
@@ -264,7 +243,7 @@ def checks_of(cases):
 
     @_each([case for case in cases if case.limits and architecture in case.limits.architectures])
     def test_compiled(case):
-        _hold_to(case.limits, launches_of(functools.partial(launch_only, case)))
+        hold_to(case.limits, launches_of(functools.partial(launch_only, case)))
 
     return test_emulated, test_on_gpu, test_compiled
 
