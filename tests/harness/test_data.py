@@ -55,7 +55,7 @@ def test_files_as_windows_and_macos_leave_them(tmp_path, format):
 def test_a_yaml_elsewhere_finds_its_data_and_keeps_names_as_written(tmp_path):
     write_set(tmp_path / "sets" / "steel", "YOLO")
     put(tmp_path / "project" / "logo.png", picture(9)[0])
-    text = "path: ../sets/steel\ntrain: images\\train\nval: [images/val]\ntest:\nnames: [no, 010]\n"
+    text = "path: ../sets/steel\ntrain: images\\train\nval: [Images/Val]\ntest:\nnames: [no, 010]\n"
     dataset = read_dataset(put(tmp_path / "project" / "steel.yaml", text))
     assert (dataset.classes, dataset.problems) == (["no", "010"], [])
     assert [len(found) for found in dataset.splits.values()] == [6, 2, 0]
@@ -260,7 +260,7 @@ def test_gc10_has_ten_classes_and_its_namesakes_do_not_share_a_label(tmp_path):
 
 
 def test_an_accent_as_macos_writes_it_makes_no_second_class(tmp_path):
-    boxes = [("d\u00e9faut", 1, 1, 9, 9), ("de\u0301faut", 2, 2, 9, 9)]
+    boxes = [("d\u00e9faut", 1, 1, 9, 9), ("de\u0301faut\0", 2, 2, 9, 9)]
     put(write_set(tmp_path) / "xml" / "0.xml", voc_text(boxes))
     assert read_dataset(tmp_path).classes == ["d\u00e9faut", "pit", "scratch"]
 

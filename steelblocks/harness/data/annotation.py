@@ -88,9 +88,10 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
 
 
 def class_name(value: Any, what: str) -> str:
-    if not isinstance(value, str | int) or not str(value).strip():
+    name = str(value).replace("\0", "").strip()  # fixed-width exports pad with NUL
+    if not isinstance(value, str | int) or not name:
         raise ValueError(f"{what} has no name")
-    return unicodedata.normalize("NFC", str(value).strip())
+    return unicodedata.normalize("NFC", name)
 
 
 def number(value: Any, what: str) -> float:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -11,6 +12,7 @@ import yaml
 
 from steelblocks.harness.data.annotation import Annotation, Box, class_name, number, read_bytes, read_lines
 from steelblocks.harness.data.dataset import Problem
+from steelblocks.harness.data.names import folded
 from steelblocks.harness.data.splits import SPLIT_NAMES
 
 MAX_CLASSES = 10_000
@@ -81,7 +83,17 @@ def _locate(home: Path, base: str, entry: str) -> Path | None:
     tails = [home.joinpath(*parts[start:]) for start in range(len(parts))]
     # Roboflow's `../train/images` means the folder beside the YAML, even if the folder above has one too.
     places = [literal, *tails] if base or written.anchor else [*tails[:1], literal, *tails[1:]]
-    return next((Path(os.path.normpath(place)) for place in places if place.exists()), None)
+    tried = chain(places, map(_in_any_case, places))
+    return next((Path(os.path.normpath(place)) for place in tried if place.exists()), None)
+
+
+def _in_any_case(path: Path) -> Path:
+    """As Windows would find it."""
+    if path.exists() or path == path.parent:
+        return path
+    return next(
+        (other for other in _in_any_case(path.parent).glob("*") if folded(other.name) == folded(path.name)), path
+    )
 
 
 def labels_beside(folder: Path) -> Path:
