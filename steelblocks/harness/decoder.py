@@ -1,7 +1,9 @@
-"""From an image file to the pixels that its header means, by OpenImageIO."""
+"""From an image file to the pixels that its header means. OpenImageIO decodes whatever needs decoding."""
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,11 +11,11 @@ from typing import TYPE_CHECKING
 import cv2
 import numpy as np
 
-from steelblocks.harness import tiff
+from steelblocks.harness import pnm, tiff
 from steelblocks.harness.inputs import check_file
 
 if TYPE_CHECKING:
-    from OpenImageIO import ImageInput, ImageSpec
+    from OpenImageIO import ImageInput
 
 SUFFIXES = (".bmp", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp")
 MAX_PIXELS = 2**30
@@ -52,77 +54,77 @@ class Picture:
 
 def read_picture(path: Path) -> Picture:
     """Raises ValueError with the cause if it cannot."""
-    import OpenImageIO  # not at the top, since it sets a variable in the environment
-
     check_file(path, MAX_FILE_MIB)
-    options = OpenImageIO.ImageSpec()
-    options["oiio:UnassociatedAlpha"] = 1  # or colours would be multiplied by it
     try:
-        with path.open("rb") as handle:  # OpenImageIO takes only names in UTF-8, and those from an archive may not be
-            name = (
-                str(path) if os.fsencode(path) == str(path).encode(errors="replace") else f"/dev/fd/{handle.fileno()}"
-            )
-            file = OpenImageIO.ImageInput.open(name, options)
-        if file is None:
-            raise ValueError(_with_cause("it is damaged, or is not an image", OpenImageIO.geterror()))
-        try:
-            return _decode(path, file)
-        finally:
-            file.close()
-            file.geterror()  # one that is left unread is printed
+        with path.open("rb") as handle:
+            if header := pnm.read_header(handle.read(4096)):
+                _check_size(header.width, header.height)
+                return _picture(pnm.read_pixels(path, header), 1, header.white)
+            # OpenImageIO takes only names in UTF-8, and those from an archive may not be.
+            is_text = os.fsencode(path) == str(path).encode(errors="replace")
+            with _opened(str(path) if is_text else f"/dev/fd/{handle.fileno()}") as file:
+                return _decode(path, file)
     except (MemoryError, cv2.error) as error:
         raise ValueError("there is not enough memory for the size that it states") from error
-    except ValueError:
+    except (ValueError, ImportError):
         raise
     except Exception as error:  # each of Pillow's parsers has its own
         raise ValueError("it is damaged, or is not an image") from error
 
 
+@contextmanager
+def _opened(name: str) -> Iterator["ImageInput"]:
+    import OpenImageIO  # not at the top, since it sets a variable in the environment
+
+    options = OpenImageIO.ImageSpec()
+    options["oiio:UnassociatedAlpha"] = 1  # or colours would be multiplied by it
+    if (file := OpenImageIO.ImageInput.open(name, options)) is None:
+        large = "may not exceed" in (message := OpenImageIO.geterror())
+        raise ValueError(_with_cause("it is over the limit" if large else "it is damaged, or is not an image", message))
+    try:
+        yield file
+    finally:
+        file.close()
+        file.geterror()  # one that is left unread is printed
+
+
 def _with_cause(text: str, message: str) -> str:
-    cause = re.sub(r' ?\(?".*"\)?', "", message.partition("\n")[0])  # without the file's name
+    cause = re.sub(r' ?\(?".*"\)?|\. .*', "", message.partition("\n")[0])  # one sentence, without the file's name
     return f"{text} ({cause:.100})" if cause else text
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise ValueError(f"{width}×{height} is over the limit of {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} a side")
 
 
 def _decode(path: Path, file: "ImageInput") -> Picture:
     spec = file.spec()
-    if spec.width * spec.height > MAX_PIXELS or max(spec.width, spec.height) > MAX_SIDE:
-        limit = f"{MAX_PIXELS:,} pixels, or {MAX_SIDE:,} a side"
-        raise ValueError(f"{spec.width}×{spec.height} is over the limit of {limit}")
+    _check_size(spec.width, spec.height)
     if str(spec.format) not in ("uint8", "uint16"):
         raise ValueError(f"its pixels are {spec.format}; save them as unsigned integers of 8 or 16 bits")
     grey = spec.nchannels < 3 or spec.get("tiff:PhotometricInterpretation") in (tiff.WHITE_IS_ZERO, tiff.BLACK_IS_ZERO)
     pixels = file.read_image(0, 0, 0, 1 if grey else 3, spec.format)
-    message = file.geterror()
-    if "not configured" in message:
+    if "not configured" in (message := file.geterror()):
         raise ValueError(f"its compression, {spec.get('compression')}, is not supported; use LZW or Deflate")
     # libjpeg gives only its first warning, so after a harmless one a cut shows only in the grey that fills the rest.
     if pixels is None or (message and (not _HARMLESS.search(message) or (pixels[-1, -8:] == 128).all())):
         raise ValueError(_with_cause("it is truncated or damaged", message))
-    if pixels.ndim > 3 or (file.seek_subimage(1, 0) and not file.spec().get("tiff:subfiletype", 0) & 1):  # a thumbnail
+    if pixels.ndim > 3 or (file.seek_subimage(1, 0) and not file.spec().get("tiff:subfiletype", 0) & tiff.THUMBNAIL):
         raise ValueError("it has several pages; save each as a file of its own")
-
     if file.format_name() == "tiff":
         pixels = tiff.amend(path, spec, pixels, read_picture)
-    if grey:
-        pixels = pixels[..., 0]
-    else:
-        red, green, blue = cv2.split(pixels)
-        pixels = red if np.array_equal(red, green) and np.array_equal(red, blue) else pixels
-    orientation = turn if (turn := spec.get_int_attribute("Orientation")) in range(1, 9) else 1
+    white = 2**16 - 2 ** (16 - spec.get("oiio:BitsPerSample", 16))
+    if pixels.dtype == np.uint16:
+        pixels &= white  # fewer bits come stretched to 16, and the digests in run folders are of them shifted
+    return _picture(pixels, spec.get_int_attribute("Orientation"), white)
+
+
+def _picture(pixels: np.ndarray, orientation: int, white: int) -> Picture:
+    """From H×W×C values as they are stored."""
+    first, *others = cv2.split(pixels) if pixels.shape[2] > 1 else [pixels[..., 0]]
+    pixels = first if all(np.array_equal(first, other) for other in others) else pixels
+    orientation = orientation if orientation in range(1, 9) else 1
     down, across = (-1 if orientation in mirrored else 1 for mirrored in ((3, 4, 7, 8), (2, 3, 6, 7)))
     pixels = np.ascontiguousarray((cv2.transpose(pixels) if orientation > 4 else pixels)[::down, ::across])
-    if pixels.dtype == np.uint8:
-        return Picture(pixels, orientation, 255)
-    white = _stated_white(path, file.format_name(), spec)
-    if white == 65535:
-        return Picture(pixels, orientation, None)
-    # The values come stretched to 16 bits. A PNM's go back to its own and a packed TIFF's are shifted, as in digests.
-    pixels = cv2.addWeighted(pixels, white / 65535, pixels, 0, 0) if file.format_name() == "pnm" else pixels & white
-    return Picture(pixels, orientation, white)
-
-
-def _stated_white(path: Path, format: str, spec: "ImageSpec") -> int:
-    if format != "pnm":
-        return 2**16 - 2 ** (16 - spec.get("oiio:BitsPerSample", 16))
-    with path.open("rb") as file:
-        return int(re.sub(rb"#[^\r\n]*", b" ", file.read(2**16)).split(maxsplit=4)[3])
+    return Picture(pixels, orientation, 255 if pixels.dtype == np.uint8 else white if white < 65535 else None)

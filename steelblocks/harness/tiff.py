@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 WHITE_IS_ZERO, BLACK_IS_ZERO, RGB, PALETTE = range(4)  # photometric interpretations
 _OLD_JPEG, _JPEG = 6, 7  # compressions
+THUMBNAIL = 1  # a bit of the subfile type
 
 
 def amend(path: Path, spec: "ImageSpec", pixels: np.ndarray, read: Callable[[Path], object]) -> np.ndarray:

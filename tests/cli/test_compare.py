@@ -14,8 +14,12 @@ def test_compare_pairs_runs_by_seed(tmp_path, finished, capsys, fails):
         record = json.loads((finished / "run.json").read_text())
         record["recipe"]["seed"], record["split"] = seed, split or record["split"]
         record["model"] |= switches
+        scores = {"map50": score, "map50_95": 0.3}
         put(tmp_path / name / "run.json", json.dumps(record))
-        put(tmp_path / name / "metrics.json", json.dumps({"last": {"map50": score, "map50_95": 0.3}}))
+        put(
+            tmp_path / name / "metrics.json",
+            json.dumps({"last": scores, "best": scores}),
+        )
         return tmp_path / name
 
     before, after = [0.60, 0.64, 0.65], [0.62, 0.69, 0.66]

@@ -260,7 +260,7 @@ def test_gc10_has_ten_classes_and_its_namesakes_do_not_share_a_label(tmp_path):
 
 
 def test_an_accent_as_macos_writes_it_makes_no_second_class(tmp_path):
-    boxes = [("d\u00e9faut", 1, 1, 9, 9), ("de\u0301faut\0", 2, 2, 9, 9)]
+    boxes = [("d\u00e9faut", 1, 1, 9, 9), ("de\u0301faut", 2, 2, 9, 9)]
     put(write_set(tmp_path) / "xml" / "0.xml", voc_text(boxes))
     assert read_dataset(tmp_path).classes == ["d\u00e9faut", "pit", "scratch"]
 

@@ -84,6 +84,12 @@ def test_a_pnm_states_its_white(tmp_path, white, kind):
     np.testing.assert_allclose(levels(path), values / white, atol=1e-9)
 
 
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".pgm"])
+def test_a_line_scan_strip_is_read_whole(tmp_path, suffix):
+    strip = np.resize(GREY, (70_000, 2))
+    np.testing.assert_array_equal(read_image(put(tmp_path / f"a{suffix}", strip)), strip)
+
+
 @pytest.mark.parametrize("suffix", [".png", ".tif", ".webp"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_pictures_come_upright(tmp_path, suffix, orientation):

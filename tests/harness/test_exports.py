@@ -103,7 +103,7 @@ SHAPES = {
     "Label Studio, JSON-MIN": {
         "p.json": [{"image": "a.png", "annotation_id": 1, "l": [UPRIGHT | {"labels": ["pit"]}]}]
     },
-    "YOLO, a.png.txt": {"_darknet.labels": "pit", "labels/a.png.txt": "0 0.5 0.5 0.25 0.625"},
+    "YOLO, a.png.txt": {"_darknet.labels": "pit\0", "labels/a.png.txt": "0 0.5 0.5 0.25 0.625"},
     "YOLO, as in a URL": {"classes.txt": "pit", "labels/%61.txt": "0 0.5 0.5 0.25 0.625"},
 }
 
