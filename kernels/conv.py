@@ -1,17 +1,21 @@
 """A convolution for inference, with its bias, activation and skip.
 
-What the dense and depthwise kernels do not take is torch's convolution, and then one pass over its result.
+What the dense and depthwise kernels do not take, or take longer over, is torch's convolution and one pass over its
+result.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from steelblocks.layout import empty_pixels, is_channels_last
 from steelblocks.ops.activation import ACTIVATION_CODES
 from steelblocks.ops.conv import convolve_by_torch
+from steelblocks.ops.tuning import run_faster
 from steelblocks.ops.window import output_shape
 
 from . import conv_dense, conv_depthwise
@@ -34,6 +38,23 @@ def _epilogue(sums, skip, bias, pixels: tl.int64, TILE: tl.constexpr, ACTIVATION
     store(sums, place, values)
 
 
+def _by_cudnn(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    skip: Tensor | None,
+    window: Window,
+    activation: str,
+    groups: int,
+) -> Tensor:
+    sums = convolve_by_torch(input, weight, None, window, groups)
+    tiling, views = tile_maps((sums, skip))
+    _epilogue[tiling.grid](
+        *views, bias, pixels=tiling.pixels, TILE=tiling.tile, ACTIVATION=ACTIVATION_CODES[activation], num_warps=WARPS
+    )
+    return sums
+
+
 def forward(
     input: Tensor,
     weight: Tensor,
@@ -46,13 +67,18 @@ def forward(
 ) -> list[Tensor]:
     bias = None if bias is None else bias.contiguous()
     shape, window = output_shape(input.shape, weight.shape, window), Window(*window)
-    if is_channels_last(input) and math.prod(shape) < 1 << 30 and not needs_int64(input, weight, skip):
-        if groups == 1 and conv_dense.is_faster(shape, weight):
-            result = empty_pixels(input, *shape)
-            return [conv_dense.convolve(result, [input], [1], weight, bias, skip, window, activation)]
-        if groups == input.shape[1] == shape[1] and math.prod(weight.shape[2:]) <= conv_depthwise.MAX_TAPS:
-            return [conv_depthwise.convolve(empty_pixels(input, *shape), input, weight, bias, skip, window, activation)]
-    sums = convolve_by_torch(input, weight, None, window, groups)
-    tiling, views = tile_maps((sums, skip))
-    _epilogue[tiling.grid](*views, bias, tiling.pixels, tiling.tile, ACTIVATION_CODES[activation], num_warps=WARPS)
-    return [sums]
+    operands = weight, bias, skip, window, activation
+    theirs = functools.partial(_by_cudnn, input, *operands, groups)
+    is_dense = groups == 1 and conv_dense.takes(weight)
+    is_depthwise = groups == input.shape[1] == shape[1] and math.prod(weight.shape[2:]) <= conv_depthwise.MAX_TAPS
+    fits = math.prod(shape) < 1 << 30 and not needs_int64(input, weight, skip)
+    if not ((is_dense or is_depthwise) and is_channels_last(input) and fits):
+        return [theirs()]
+
+    def ours() -> Tensor:
+        if is_dense:
+            return conv_dense.convolve(empty_pixels(input, *shape), [input], [1], *operands)
+        return conv_depthwise.convolve(empty_pixels(input, *shape), input, *operands)
+
+    layer = weight.shape, window, groups, input.is_contiguous(memory_format=torch.channels_last), skip is None
+    return [run_faster(layer, input, ours, theirs, prefer_ours=not is_dense or conv_dense.is_light(shape, weight))]

@@ -170,14 +170,17 @@ def choose_tile(pixels: int, filters: int, depth: int, vector: int, processors: 
     return Tile(pixels=32, filters=min(columns, 32), depth=128, warps=4, stages=4)
 
 
-def is_faster(shape: Sequence[int], weight: Tensor) -> bool:
-    """True if this kernel should give a result of this shape, and not cuDNN with a second pass.
+def takes(weight: Tensor) -> bool:
+    return weight.element_size() == 2
 
-    That is where memory or the launch sets the time: a shallow product, or a few microseconds of arithmetic.
+
+def is_light(shape: Sequence[int], weight: Tensor) -> bool:
+    """True if memory or the launch sets the time of a result of this shape, which then favours this kernel over cuDNN.
+
+    That is a shallow product, or a few microseconds of arithmetic.
     """
     depth = weight.numel() // shape[1]
-    is_light = depth <= 512 or math.prod(shape) * depth <= 1 << 30
-    return is_light and weight.element_size() == 2
+    return depth <= 512 or math.prod(shape) * depth <= 1 << 30
 
 
 def convolve(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from steelblocks.layout import empty_pixels
 from steelblocks.ops.joined_conv import reference, result_shape
+from steelblocks.ops.tuning import run_faster
 
 from . import conv_dense
 from .conv_window import Window
@@ -17,7 +18,15 @@ from .launch import needs_int64
 def forward(*tensors: Any, scales: Sequence[int], activation: str) -> list[Tensor]:
     *parts, weight, bias = tensors
     shape = result_shape(parts[0], weight, scales[0])
-    if math.prod(shape) >= 1 << 30 or needs_int64(*tensors) or not conv_dense.is_faster(shape, weight):
-        return reference(*tensors, scales=scales, activation=activation)
-    result, bias = empty_pixels(parts[0], *shape), None if bias is None else bias.contiguous()
-    return [conv_dense.convolve(result, parts, scales, weight, bias, None, Window(), activation)]
+
+    def concatenated() -> Tensor:
+        return reference(*tensors, scales=scales, activation=activation)[0]
+
+    def in_place() -> Tensor:
+        result, dense_bias = empty_pixels(parts[0], *shape), None if bias is None else bias.contiguous()
+        return conv_dense.convolve(result, parts, scales, weight, dense_bias, None, Window(), activation)
+
+    if math.prod(shape) >= 1 << 30 or needs_int64(*tensors) or not conv_dense.takes(weight):
+        return [concatenated()]
+    layer = weight.shape, tuple(scales), *(x.shape[1] for x in parts)
+    return [run_faster(layer, parts[0], in_place, concatenated, prefer_ours=conv_dense.is_light(shape, weight))]

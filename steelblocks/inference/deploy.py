@@ -71,8 +71,8 @@ def deploy(model: nn.Module, half: bool | None = None) -> nn.Module:
     """A copy of any model that gives its evaluation-mode output faster. The original is untouched.
 
     RepConv's branches are merged, BatchNorm is folded into the convolution before it, and the weights are packed and
-    frozen. torchvision's deformable convolutions become ours. A model on a GPU runs from CUDA graphs, and a
-    detector on a CPU from a recording of its kernel calls.
+    frozen. torchvision's deformable convolutions become ours. A model on a GPU runs from CUDA graphs, with the
+    faster of our convolution and cuDNN's in each layer. A detector on a CPU runs from a recording of its kernel calls.
 
     Args:
         half: Computes an fp32 model in fp16, casting inputs to it and outputs back to fp32. By default, on a GPU.

@@ -14,6 +14,7 @@ from steelblocks import backends
 from steelblocks.inference.capture import CONSTANTS, CapturedCall
 from steelblocks.inference.precision import as_first_seen
 from steelblocks.ops.operation import is_transformed, needs_grad
+from steelblocks.ops.tuning import tuning
 from steelblocks.tracing import is_exporting
 
 DEVICE_TYPE = "cuda"
@@ -105,6 +106,8 @@ class GraphReplay(nn.Module):
     changed. A capture costs many calls' time, so whenever `max_graphs` more have been evicted, a shape must come twice
     as often before it is captured, up to 64 times.
 
+    The calls before a capture time our convolutions against cuDNN's, and keep the faster: see `ops.tuning`.
+
     The module is simply called where a graph cannot serve: in training mode, on the CPU, for gradients, under export,
     compilation or another capture, and, with a warning, if it needs the host in the middle of its work. The module's
     Python code, hooks included, does not run in a replay.
@@ -146,7 +149,8 @@ class GraphReplay(nn.Module):
                 cache.restart(module)
                 plan = 0
             if isinstance(plan, int) and plan < 2 ** min(cache.evicted // self.max_graphs, 6):
-                result = call(tensors)
+                with tuning():
+                    result = call(tensors)
                 differentiable = any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(result))
                 cache.plans[key] = None if differentiable else plan + 1
                 cache.plans.move_to_end(key)

@@ -20,6 +20,7 @@ from steelblocks import create_model, deploy
 from steelblocks.inference import capture, graphs
 from steelblocks.inference.graphs import GraphReplay
 from steelblocks.inference.precision import compute_in_half
+from steelblocks.ops import tuning
 from tests.weights import as_if_trained
 
 pytestmark = pytest.mark.filterwarnings("error:.*without a CUDA graph")
@@ -137,6 +138,13 @@ def test_a_graph_is_not_replayed_under_other_numerics(device, setting):
         model(x)
         assert model.runs == runs + 1
         assert replays(model, x)
+
+
+def test_layers_are_timed_in_the_first_call_and_not_in_the_capture(device):
+    model, states = wrapped(device), []
+    model.module.register_forward_pre_hook(lambda *_: states.append(tuning._state.is_tuning))
+    assert replays(model, image(device))
+    assert states == [True, False, False]
 
 
 def test_kept_outputs_survive_later_calls_of_any_shape(device):

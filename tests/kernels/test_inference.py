@@ -145,10 +145,3 @@ def test_reciprocals_are_exact():
         shift, multiplier = divmod(reciprocal(divisor), 1 << 32)
         last = ((1 << 30) - 1) // divisor * divisor
         assert all(n * multiplier >> shift == n // divisor for n in (0, divisor - 1, divisor, last - 1, last))
-
-
-def test_cudnn_keeps_heavy_layers():
-    from steelblocks.kernels.conv_dense import is_faster
-
-    weights = [torch.empty(c, c, 3, 3, dtype=torch.float16, device="meta") for c in (64, 512)]
-    assert [is_faster((1, len(weight), 80, 80), weight) for weight in weights] == [True, False]
