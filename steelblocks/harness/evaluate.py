@@ -10,7 +10,7 @@ import torch
 from steelblocks.harness import console
 from steelblocks.harness.checkpoint import Checkpoint
 from steelblocks.harness.data import Dataset
-from steelblocks.harness.data.seen import unseen
+from steelblocks.harness.data.seen import refill, unseen
 from steelblocks.harness.detect import Detections, Finder
 from steelblocks.harness.fitted import FittedImages
 from steelblocks.harness.metrics import confusion_matrix, measure
@@ -39,7 +39,11 @@ def evaluate(
         fate = "they raise the scores" if split == "all" else "they are left out"
         console.say(f"warning: the model was trained on {trained} of these {len(samples)} images; {fate}")
     if split in ("val", "test") and not (samples := fresh):
-        raise ValueError(f"the model was trained on every image of the {split} split; --split all scores them anyway")
+        if not (samples := unseen(refill(dataset, checkpoint.trained_on)[split], checkpoint.trained_on)):
+            raise ValueError(
+                f"the model was trained on every image of the {split} split; --split all scores them anyway"
+            )
+        console.say("the split has moved since, so images that it was not trained on take their place")
     labels = {name: label for label, name in enumerate(checkpoint.classes)}
     for name, count in dataset.count_boxes(samples).items():
         if count and name not in labels:

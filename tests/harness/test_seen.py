@@ -4,7 +4,7 @@ import pytest
 
 from steelblocks.harness.data import read_dataset
 from steelblocks.harness.data.seen import hold_out, keys, trained_on
-from tests.harness.sets import picture, put, write_set
+from tests.harness.sets import picture, put, voc_text, write_set
 
 
 def stems(dataset):
@@ -27,6 +27,19 @@ def test_one_folder_named_for_both_splits_is_divided_and_again_on_resuming(tmp_p
     train, val, _ = stems(held := hold_out(dataset, frozenset()))
     assert (len(val), sorted(train + val)) == (1, [*"012345"])
     assert stems(hold_out(dataset, keys(held.splits["train"]))) == stems(held)
+
+
+def test_a_split_that_an_added_image_moved_is_refilled_and_again_on_resuming(tmp_path):
+    seen = keys(read_dataset(write_set(tmp_path, train=60, val=0)).splits["train"])
+    put(tmp_path / "images" / "new.png", picture(100)[0])
+    put(tmp_path / "xml" / "new.xml", voc_text(picture(100)[1]))
+    dataset = read_dataset(tmp_path)
+    assert keys(dataset.splits["val"]) <= seen
+    held = hold_out(dataset, seen)
+    train, val, test = map(keys, held.splits.values())
+    assert [len(train), len(val), len(test), len(train | val | test)] == [49, 6, 6, 61]
+    assert not (val | test) & seen
+    assert stems(hold_out(dataset, seen | train)) == stems(held)
 
 
 def test_an_older_checkpoint_is_traced_through_its_run_folder(tmp_path):

@@ -58,6 +58,7 @@ class Dataset:
         folders: Those that were searched.
         image_count: Of the image files found, with those that were left out.
         splits: "train", "val" and "test"; any may be empty. Training has a sample as often as its list does.
+        dealt: The splits that the reader chose itself, which move when images are added.
     """
 
     folders: list[Path]
@@ -67,6 +68,7 @@ class Dataset:
     samples: list[Sample]
     splits: dict[str, list[Sample]]
     problems: list[Problem]
+    dealt: tuple[str, ...] = ()
 
     @property
     def root(self) -> Path:

@@ -63,7 +63,8 @@ def read_dataset(source: str | os.PathLike[str], unlabelled: str | None = None) 
         given = splits.from_names(root, {path: annotation.subset for path, annotation in pairs.items()})
     divided = splits.complete(samples, given, problems)
     problems += splits.find_repeats(divided)
-    return Dataset(folders, labels.format, classes, len(images), samples, divided, problems)
+    dealt = tuple(name for name in ("val", "test") if any(s.path not in given.get(name, ()) for s in divided[name]))
+    return Dataset(folders, labels.format, classes, len(images), samples, divided, problems, dealt)
 
 
 def _with_suffix(files: list[Path], *suffixes: str) -> list[Path]:

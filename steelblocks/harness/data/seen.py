@@ -1,6 +1,7 @@
 """The pictures that a checkpoint was trained on, which must never be scored as validation or test images."""
 
 import contextlib
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Set
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from steelblocks.harness.checkpoint import read_checkpoint
 from steelblocks.harness.data.dataset import Dataset, Problem, Sample, digest_of, key_of
-from steelblocks.harness.data.splits import set_aside
+from steelblocks.harness.data.splits import family, set_aside
 from steelblocks.harness.images import read_image
 
 
@@ -21,19 +22,30 @@ def unseen(samples: Iterable[Sample], seen: Set[str]) -> list[Sample]:
     return [sample for sample in samples if key_of(sample.digest) not in seen]
 
 
+def refill(dataset: Dataset, seen: Set[str]) -> dict[str, list[Sample]]:
+    """The splits, where those that the reader dealt have swapped their `seen` images for unseen ones of training."""
+    splits = dict(dataset.splits)
+    for name in dataset.dealt:
+        spare = unseen(dict.fromkeys(splits["train"]), seen)
+        spare.sort(key=lambda sample: hashlib.sha256(family(sample).encode(errors="replace")).digest())
+        kept = unseen(splits[name], seen)
+        taken = keys(spare[: len(splits[name]) - len(kept)])
+        splits["train"] = unseen(splits["train"], taken) + unseen(splits[name], keys(kept))
+        splits[name] = kept + [sample for sample in spare if key_of(sample.digest) in taken]
+    return splits
+
+
 def hold_out(dataset: Dataset, seen: Set[str]) -> Dataset:
     """The splits for a run that starts from weights trained on `seen`. Its own checkpoints give the same again."""
-    train, problems = dataset.split("train"), list(dataset.problems)
-    trained = seen | keys(train)
-    val, test = unseen(dataset.split("val"), trained), unseen(dataset.splits["test"], trained)
-    if lost := len(dataset.splits["val"]) - len(val):
-        detail = (
-            f"{lost} of the {lost + len(val)} validation images are left out, as the model trains or trained on them"
-        )
-        problems.append(Problem(dataset.folders[0], "trained image", detail))
-    if not val:
-        val = unseen(set_aside(train, problems)["val"], seen)
-        train = unseen(train, keys(val))
+    before, splits, problems = dataset.split("val"), refill(dataset, seen), list(dataset.problems)
+    train, trained = splits["train"], seen | keys(splits["train"])
+    val, test = unseen(splits["val"], trained), unseen(splits["test"], trained)
+    if lost := len(set(before) - set(val)):
+        detail = f"{lost} of the {len(before)} validation images are trained on; {len(val)} others are used"
+        problems.append(Problem(dataset.root, "trained image", detail))
+    if lost and train and not any(len(sample.labels) for sample in val):
+        val += (extra := unseen(set_aside(train, problems)["val"], seen))
+        train = unseen(train, keys(extra))
     if not val:
         raise ValueError("no image is left to validate on that the model has not been trained on; add some new ones")
     return replace(dataset, splits={"train": train, "val": val, "test": test}, problems=problems)

@@ -103,6 +103,11 @@ def from_names(root: Path, images: dict[Path, str]) -> dict[str, Counter[Path]]:
     return given
 
 
+def family(sample: Sample) -> str:
+    """Roboflow names the augmented copies of a picture `name_jpg.rf.hash`."""
+    return stem(sample.path.name).partition(".rf.")[0]
+
+
 def deal(samples: list[Sample], names: list[str]) -> dict[str, list[Sample]]:
     """Deals samples to `names` in turn, class by class, in an order that depends on the files alone.
 
@@ -117,8 +122,7 @@ def deal(samples: list[Sample], names: list[str]) -> dict[str, list[Sample]]:
             key = leaders[key]
         return key
 
-    # Roboflow names the augmented copies of a picture `name_jpg.rf.hash`.
-    stems = {sample: stem(sample.path.name).partition(".rf.")[0] for sample in samples}
+    stems = {sample: family(sample) for sample in samples}
     for sample in samples:
         leaders[leader(sample.digest)] = leader(stems[sample])
     groups = defaultdict(list)
