@@ -9,15 +9,20 @@ from pathlib import Path
 
 from steelblocks import weights
 from steelblocks.cli import _options
+from steelblocks.harness.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", type=Path, required=True, metavar="FILE", help=_options.WEIGHTS_HELP)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="ends in .onnx or .safetensors")
     _options.add_nms_iou(parser)
+    _options.add_white_level(parser)
     onnx = parser.add_argument_group("ONNX")
-    onnx.add_argument("--opset", type=int, help="14 to 20; DeformConv is used from 19 (default: 18)")
+    onnx.add_argument(
+        "--opset", type=int, help="14 to 20; DeformConv is used from 19 (default: 18, or 15 with --fixed-size)"
+    )
     onnx.add_argument("--portable", action="store_true", help="never use DeformConv, which many runtimes lack")
+    onnx.add_argument("--fixed-size", action="store_true", help="for OpenCV 4: one image, of the checkpoint's size")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -29,12 +34,18 @@ def run(args: argparse.Namespace) -> None:
     if suffix == ".onnx":
         from steelblocks.harness.export import export_onnx
 
-        name = "ONNX Runtime"
-        errors = export_onnx(checkpoint, args.out, 18 if args.opset is None else args.opset, args.portable)
+        usual = 15 if args.fixed_size else 18  # OpenCV 4 has no GridSample, which 16 brings
+        name, opset = "ONNX Runtime", usual if args.opset is None else args.opset
+        errors = export_onnx(checkpoint, args.out, opset, args.portable, args.fixed_size)
     elif suffix != ".safetensors":
         raise ValueError(f"the output's name must end in .onnx or .safetensors, got {args.out}")
-    elif args.opset is not None or args.portable:
-        raise ValueError("--opset and --portable are only for an output that ends in .onnx")
+    elif args.opset is not None or args.portable or args.fixed_size:
+        raise ValueError("--opset, --portable and --fixed-size are only for an output that ends in .onnx")
     else:
+        if not checkpoint.trained_on and args.weights.with_name("split.json").is_file():
+            from steelblocks.harness.data.seen import trained_on
+
+            checkpoint.trained_on = trained_on(frozenset(), args.weights)  # the copy leaves that folder behind
         name, errors = "Half precision", export_compact(checkpoint, args.out)
-    print(f"Wrote {args.out}. {name} is within {errors.boxes:.2g} pixels and {errors.scores:.2g} in score of PyTorch.")
+    within = f"{errors.boxes:.2g} pixels and {errors.scores:.2g} in score"
+    print(printable(f"Wrote {args.out}. {name} is within {within} of PyTorch."))

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
-_ATTEMPTS = 3
+from steelblocks.models import Detector
+
+_ATTEMPTS = 5
 
 
 class Errors(NamedTuple):
@@ -14,21 +17,36 @@ class Errors(NamedTuple):
     scores: float
 
 
+def _pictures(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """Grey with shading, streaks and grain, like steel. Noise would drive a model far outside its range."""
+    n, channels, height, width = shape
+
+    def waves(channels: int, tall: int, wide: int) -> Tensor:
+        coarse = torch.randn(n, channels, height // tall, width // wide, generator=generator)
+        return F.interpolate(coarse, (height, width), mode="bilinear")
+
+    return (
+        0.45 + 0.06 * waves(1, 32, 32) + 0.03 * waves(1, 32, 4) + 0.02 * waves(1, 1, 1) + 0.01 * waves(channels, 2, 2)
+    )
+
+
 @torch.no_grad()
 def largest_errors(
-    name: str, exported: Callable[[Tensor], Tensor], model: nn.Module, shape: tuple[int, ...], allowed: Errors
+    name: str, exported: Callable[[Tensor], Tensor], model: Detector, shape: tuple[int, ...], allowed: Errors
 ) -> Errors:
-    """On a random input. Raises ValueError, with the exported model's `name`, if they are more than is allowed.
+    """On a made-up picture. Raises ValueError, with the exported model's `name`, if they are more than is allowed.
 
-    Rounding can tip a pool's choice of maximum, or an edge threshold, on one input. A wrong model fails on all of them.
+    Rounding can tip LWGA's choice of maximum, or Canny's threshold, at a few places of any large picture. With those,
+    each output need agree on only one of several pictures. A wrong model fails at the same outputs on all of them.
     """
-    generator = torch.Generator().manual_seed(0)
-    for _ in range(_ATTEMPTS):
-        images = torch.rand(shape, generator=generator)
+    generator, error = torch.Generator().manual_seed(0), torch.tensor(torch.inf)
+    can_tip = model.config["lwga"] or model.config["stem_edges"] == "canny"
+    for _ in range(_ATTEMPTS if can_tip else 1):
+        images = _pictures(shape, generator)
         expected = model(images)
         if not expected.isfinite().all():
             raise ValueError("the model's own output is not finite, so its weights are damaged")
-        error = (exported(images) - expected).abs()
+        error = error.minimum((exported(images) - expected).abs())
         found = Errors(error[:, :4].max().item(), error[:, 4:].max().item())
         if found.boxes <= allowed.boxes and found.scores <= allowed.scores:
             return found

@@ -9,6 +9,8 @@ from steelblocks.nn.conv import ConvBnAct, with_skip
 from steelblocks.nn.joined import Joined
 from steelblocks.nn.repconv import RepConv
 from steelblocks.ops import head_attention
+from steelblocks.ops.activation import exact_silu
+from steelblocks.ops.deform_conv_onnx import target_opset
 from steelblocks.ops.pool_pyramid import pool_pyramid
 
 
@@ -83,7 +85,11 @@ class C3k2(Joiner):
         parts = list(self.cv1(x).chunk(2, 1))
         for unit in self.m:
             parts.append(unit(parts[-1]))
-        x = self.cv2(self.join(parts))
+        if self.lwga is None or not target_opset():
+            x = self.cv2(self.join(parts))
+        else:
+            with exact_silu():  # LWGA unpools to the largest of four values, however small they are
+                x = self.cv2(self.join(parts))
         return x if self.lwga is None else self.lwga(x)
 
 

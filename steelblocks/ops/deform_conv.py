@@ -19,7 +19,7 @@ def _coordinates(shift: Tensor, grid: Tensor, size: int) -> tuple[Tensor, Tensor
     """The lower neighbour's index in a map with a border of two zeros, and the distance from it."""
     position = (grid + shift).clamp(-2, size)  # beyond these, both neighbours are zeros
     lower = position.detach().floor()
-    return torch.where(lower.isnan(), 0.0, lower).long() + 2, position - lower
+    return torch.where(lower == lower, lower, 0.0).long() + 2, position - lower  # OpenCV 4 has no IsNaN
 
 
 def reference(

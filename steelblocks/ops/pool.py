@@ -13,17 +13,20 @@ def pooled_size(size: int) -> int:
     return size // 2 + 1 // size
 
 
+def _whole_windows(pooled: Tensor, x: Tensor) -> Tensor:
+    for axis in (2, 3):
+        pooled = pooled.index_select(axis, torch.arange(pooled_size(x.shape[axis]), device=x.device))
+    return pooled
+
+
 def maxima_and_places(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each window's maximum, and its place as row·width + column. The first of equal values wins."""
     maxima, places = F.max_pool2d(x, 2, 2, ceil_mode=True, return_indices=True)
-    for axis in (2, 3):
-        kept = torch.arange(pooled_size(x.shape[axis]), device=x.device)
-        maxima, places = maxima.index_select(axis, kept), places.index_select(axis, kept)
-    return maxima, places
+    return _whole_windows(maxima, x), _whole_windows(places, x)
 
 
 def reference(x: Tensor) -> list[Tensor]:
-    return [maxima_and_places(x)[0]]
+    return [_whole_windows(F.max_pool2d(x, 2, 2, ceil_mode=True), x)]
 
 
 def _outputs(x: Tensor) -> list[Tensor]:

@@ -1,18 +1,24 @@
+import ast
 import json
 
+import cv2
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from steelblocks import create_model
+from steelblocks import LWGA, create_model
 from steelblocks.cli import main
 from steelblocks.harness import export, images
+from steelblocks.harness.agreement import largest_errors
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from steelblocks.models.blocks import C3k2
+from tests.onnx_runtime import export as export_by_torch
 from tests.onnx_runtime import onnx, operators, run
 from tests.weights import as_if_trained
 
-CLASSES = ["crazing", '划痕 "deep"']
+CLASSES = ["crazing", '划痕 "deep" 🔩']
 
 
 def save(path, name, channels=3, **switches):
@@ -50,14 +56,20 @@ def test_the_file_alone_is_enough(tmp_path, capsys, name, channels, switches, fl
     assert metadata["preprocessing"]["channels"] == ("grey" if channels == 1 else "RGB")
     assert metadata["preprocessing"]["divide_16_bit_by"] == 4095
     assert metadata["preprocessing"]["pad_value"] == images.FILL / 255
+    literals = {entry.key: entry.value for entry in proto.metadata_props if entry.key in ("names", "imgsz")}
+    assert [*ast.literal_eval(literals["names"]).values(), ast.literal_eval(literals["imgsz"])] == [*CLASSES, [64, 64]]
+    stored = {tensor.name for tensor in proto.graph.initializer}
+    for node in proto.graph.node:  # as TensorRT needs them
+        assert node.op_type != "MaxPool" or len(node.output) == 1
+        assert node.op_type != "Conv" or node.input[1] in stored
     x = torch.rand(3, channels, 160, 32)
     with torch.no_grad():
         assert_close(run(proto, x), model(x), atol=5e-3, rtol=1e-4)
 
 
 def test_a_graph_that_disagrees_is_not_written(weights, tmp_path, monkeypatch, capsys):
-    def trace_another(model, channels, opset, trace=export._trace):
-        return trace(create_model(**model.config).eval(), channels, opset)
+    def trace_another(model, *args, trace=export._trace):
+        return trace(create_model(**model.config).eval(), *args)
 
     monkeypatch.setattr(export, "_trace", trace_another)
     out = tmp_path / "model.onnx"
@@ -65,6 +77,53 @@ def test_a_graph_that_disagrees_is_not_written(weights, tmp_path, monkeypatch, c
     assert main(["export", "--weights", str(weights), "--out", str(out)]) == 1
     assert "ONNX Runtime differs from PyTorch" in capsys.readouterr().err
     assert out.read_text() == "an earlier export"
+
+
+def test_a_fixed_size_needs_only_what_opencv_4_has(tmp_path):
+    model, out = save(tmp_path / "a", "yolo11n-llr", stem=True), tmp_path / "model.onnx"
+    assert main(["export", "--weights", str(tmp_path / "a"), "--out", str(out), "--fixed-size"]) == 0
+    assert not operators(onnx.load(out)) & {"Shape", "Range", "GridSample", "IsNaN", "ScatterElements"}
+    net, x = cv2.dnn.readNetFromONNX(str(out)), torch.rand(1, 3, 64, 64)
+    net.setInput(x.numpy())
+    assert_close(torch.from_numpy(net.forward()), model(x), atol=5e-3, rtol=1e-4)
+
+
+def test_ultralytics_runs_the_file_at_its_size_and_with_its_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    out, picture = tmp_path / "model.onnx", np.full((200, 200, 3), 80, np.uint8)
+    picture[20:185, 118:123] = 170
+    assert main(["export", "--weights", "neu-det", "--out", str(out)]) == 0
+    host = pytest.importorskip("ultralytics").YOLO(out, task="detect")
+    result = host(picture, verbose=False, device="cpu")[0]
+    assert (result.names[int(result.boxes.cls[0])], host.predictor.imgsz) == ("scratches", [224, 224])
+    rule = json.loads(next(entry.value for entry in onnx.load(out).metadata_props if entry.key == "preprocessing"))
+    assert rule["divide_16_bit_by"] is None  # it knows no sensor
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore")  # the exporter's
+def test_lwga_finds_the_same_maxima_in_silus_tail():
+    """A briefly trained model gives whole channels of values far below zero."""
+    block, x = C3k2(16, 16, lwga=LWGA(16, "conv")), torch.rand(2, 16, 12, 12)
+    as_if_trained(block, x).cv2.bn.bias.fill_(-30)
+    assert_close(run(export_by_torch(block, (x,), dynamo=False), x), block(x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_tipped_choice_passes_where_a_wrong_output_does_not():
+    class Model(torch.nn.Module):
+        def forward(self, images):
+            return images.new_zeros(1, 6, 9)
+
+    def wrong_at(points):
+        return lambda images: torch.zeros(1, 6, 9).index_fill(2, torch.tensor(next(points)), 1)
+
+    model, arguments = Model(), ((1, 3, 64, 64), export.ALLOWED)
+    model.config = {"lwga": True}
+    assert largest_errors("it", wrong_at(iter([[0, 1], [1, 2], [2, 3]])), model, *arguments) == (0, 0)
+    for config, points in (({"lwga": True}, [[4]] * 5), ({"lwga": False, "stem_edges": "sobel"}, [[0], [1]])):
+        model.config = config
+        with pytest.raises(ValueError, match="it differs"):
+            largest_errors("it", wrong_at(iter(points)), model, *arguments)
 
 
 def compact(checkpoint, folder, *options):
@@ -77,6 +136,7 @@ def compact(checkpoint, folder, *options):
 def test_a_compact_checkpoint_keeps_the_model_and_drops_the_run(weights, tmp_path, capsys):
     original = read_checkpoint(weights)
     original.training, original.training_tensors = {"history": ["/home/someone"]}, {"moment": torch.ones(9)}
+    original.trained_on = frozenset(["0123456789abcdef"])
     with torch.no_grad():  # the same function, from values that fp16 cannot hold
         for unit, factor in ((original.model.model[1], 1e4), (original.model.model[3], 1e7)):
             unit.conv.weight *= factor
@@ -87,7 +147,7 @@ def test_a_compact_checkpoint_keeps_the_model_and_drops_the_run(weights, tmp_pat
     out = tmp_path / "small.safetensors"
     small, stored = read_checkpoint(out, training_tensors=True), load_file(out)
     assert (small.classes, small.image_size, small.pixel_max, small.nms_iou) == (CLASSES, 64, 4095, 0.4)
-    assert (small.training, small.training_tensors) == ({}, {})
+    assert (small.training, small.training_tensors, small.trained_on) == ({}, {}, original.trained_on)
     assert out.stat().st_size < 0.52 * weights.stat().st_size
     for name, tensor in original.model.state_dict().items():
         halved = tensor.dim() > 1 and name != "model.3.conv.weight"

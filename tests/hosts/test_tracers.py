@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from steelblocks import create_model, deploy
+from steelblocks.ops import unpool
+from steelblocks.ops.pool import pooled_size
 from tests.hosts.model import assert_same, every_block, images, step
 from tests.onnx_runtime import export, operators, run
 from tests.weights import as_if_trained
@@ -63,6 +65,7 @@ def test_onnx_on_odd_sizes(dynamo, opset):
     model = every_block()
     proto = export(model, (images(2, 26, 38),), dynamo, opset)
     assert ("DeformConv" in operators(proto)) == (opset is None)
+    assert all(len(node.output) == 1 for node in proto.graph.node if node.op_type == "MaxPool")  # for TensorRT
     for x in (images(1, 23, 39), images(3, 41, 41), images(1, 21, 42), images(1, 3, 9)):
         assert_same(run(proto, x), model(x))
 
@@ -73,3 +76,11 @@ def test_a_deployed_detector_exports_too():
     proto, x = export(deploy(model), (images(2, 96, 128),), dynamo=False), images(1, 160, 96)
     assert "DeformConv" in operators(proto)
     torch.testing.assert_close(run(proto, x), model(x), atol=5e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 5), (6, 1), (7, 8)])
+def test_an_exported_unpool_breaks_ties_alike(size, monkeypatch):
+    x, values = torch.randint(-1, 2, (3, 4, *size)).float(), torch.randn(3, 4, *map(pooled_size, size))
+    expected = unpool.add_unpooled(x, values)
+    monkeypatch.setattr(unpool, "is_exporting", lambda: True)
+    assert torch.equal(unpool.reference(x, values)[0], expected)

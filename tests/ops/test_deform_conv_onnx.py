@@ -35,7 +35,6 @@ def module(bias):
         (True, 18, False, False, True, "GridSample"),
     ],
 )
-@torch.no_grad()
 def test_each_form_at_sizes_it_was_not_traced_at(dynamo, opset, portable, bias, masked, sampler):
     model = module(bias)
     with portable_onnx() if portable else nullcontext():
