@@ -12,6 +12,6 @@ def forward(x: Tensor, values: Tensor) -> list[Tensor]:
 
 
 def backward(
-    grad: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], x: Tensor, values: Tensor
+    grad_output: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], x: Tensor, values: Tensor
 ) -> list[Tensor | None]:
-    return [grad, read_at_maxima(x, grad) if needs[1] else None]
+    return [grad_output, read_at_maxima(x, grad_output) if needs[1] else None]

@@ -1,8 +1,10 @@
 """Calls of LWGA's operations on random arguments. Each builder gives a function and then its arguments."""
 
+import math
+
 import torch
 
-from steelblocks.ops import attention, blend, pixel_mlp, pool, strip_gate, unpool
+from steelblocks.ops import attention, blend, pixel_mlp, pool, selective_kernel, strip_gate, unpool
 from tests.maps import feature_map, laid_out
 
 
@@ -56,6 +58,14 @@ def pool_call(shape, make=feature_map, **values):
 def unpool_call(shape, make=feature_map, **values):
     small = *shape[:2], max(1, shape[2] // 2), max(1, shape[3] // 2)
     return Call(unpool.operation), make(*shape, **values), feature_map(*small, **values)
+
+
+def selective_call(shape, make=feature_map, learns=True, weight_layout="channels_last", **values):
+    tensors = []
+    for size in selective_kernel.weight_shapes(shape[1]):
+        weight = laid_out(torch.randn(size) * math.prod(size[1:]) ** -0.5, weight_layout)
+        tensors += weight.requires_grad_(learns), weights(size[0], spread=0.5, grad=learns)
+    return Call(selective_kernel.operation), make(*shape, **values), *tensors
 
 
 def blend_call(shape, make=feature_map, **values):

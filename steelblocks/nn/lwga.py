@@ -6,21 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steelblocks.nn.conv import convolve, has_window
+from steelblocks.nn.conv import convolve, has_window, with_skip
 from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, running_of
 from steelblocks.nn.pixel_mlp import Mixer, PointGate
-from steelblocks.ops import blend, lwga, strip_gate
+from steelblocks.ops import blend, lwga, selective_kernel, strip_gate
 from steelblocks.ops.attention import HEAD_WIDTH, attention
 from steelblocks.ops.fork import fork
-from steelblocks.ops.lwga import FAR_DILATION, MODES
+from steelblocks.ops.lwga import MODES
 from steelblocks.ops.operation import autocast, needs_grad
 from steelblocks.ops.pool import pool
 from steelblocks.ops.reformat import in_format_of, to_channels_last
+from steelblocks.ops.selective_kernel import FAR_DILATION, FAR_SIZE, NEAR_SIZE, SELECT_SIZE
 from steelblocks.ops.unpool import add_unpooled
 from steelblocks.tracing import is_exporting
 
 # The context's convolutions that are not dense and 1×1: their size and dilation, and whether they are depthwise.
-_WINDOWS = {"near": (5, 1, True), "far": (7, FAR_DILATION, True), "select": (7, 1, False)}
+_WINDOWS = {"near": (NEAR_SIZE, 1, True), "far": (FAR_SIZE, FAR_DILATION, True), "select": (SELECT_SIZE, 1, False)}
 
 
 class Local(nn.Module):
@@ -63,11 +64,12 @@ class SelectiveKernel(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.project_in = nn.Conv2d(channels, channels, 1)
-        self.near = nn.Conv2d(channels, channels, 5, padding=2, groups=channels)
-        self.far = nn.Conv2d(channels, channels, 7, padding=3 * FAR_DILATION, dilation=FAR_DILATION, groups=channels)
+        self.near = nn.Conv2d(channels, channels, NEAR_SIZE, padding=NEAR_SIZE // 2, groups=channels)
+        reach = FAR_SIZE // 2 * FAR_DILATION
+        self.far = nn.Conv2d(channels, channels, FAR_SIZE, padding=reach, dilation=FAR_DILATION, groups=channels)
         self.reduce_near = nn.Conv2d(channels, channels // 2, 1)
         self.reduce_far = nn.Conv2d(channels, channels // 2, 1)
-        self.select = nn.Conv2d(2, 2, 7, padding=3)
+        self.select = nn.Conv2d(2, 2, SELECT_SIZE, padding=SELECT_SIZE // 2)
         self.expand = nn.Conv2d(channels // 2, channels, 1)
         self.project_out = nn.Conv2d(channels, channels, 1)
 
@@ -76,7 +78,7 @@ class SelectiveKernel(nn.Module):
         near = convolve(self.near, features)
         far = convolve(self.far, near)
         near, far, select = convolve(self.reduce_near, near), convolve(self.reduce_far, far), self.select
-        if has_window(select, 7) and select.bias is not None:
+        if has_window(select, SELECT_SIZE) and select.bias is not None:
             blended = blend.operation(near, far, select.weight, select.bias)[0]
         else:
             blended = blend.blend_with(select, near, far)
@@ -85,6 +87,8 @@ class SelectiveKernel(nn.Module):
 
 class SelfAttention(nn.Module):
     """Attention over all positions with heads 4 wide, between two linear maps; plus the skip, if there is one."""
+
+    takes_skip = True
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -101,15 +105,36 @@ class Context(nn.Module):
     def __init__(self, channels: int, mode: str) -> None:
         super().__init__()
         self.mode = mode
-        self.unit = SelectiveKernel(channels) if mode == "conv" else SelfAttention(channels)
+        self.unit: Any = SelectiveKernel(channels) if mode == "conv" else SelfAttention(channels)
         self.norm = make_norm(channels)
+
+    def _unit_tensors(self) -> list[Tensor | None] | None:
+        """The weight and bias of each of the unit's convolutions, or None unless a kernel can stand in for them all."""
+        unit = self.unit
+        if not is_plain(unit, SelectiveKernel if self.mode == "conv" else SelfAttention):
+            return None
+        tensors = []
+        for name in selective_kernel.Layers._fields if self.mode == "conv" else ("project_in", "project_out"):
+            conv: Any = unit._modules.get(name)
+            if not has_window(conv, *_WINDOWS.get(name, ())):
+                return None
+            tensors += [conv.weight, conv.bias]
+        return tensors
+
+    def _add_selected(self, x: Tensor) -> Tensor:
+        operation = selective_kernel.operation
+        if operation.backend(x) != "reference" and (tensors := self._unit_tensors()) is not None:
+            backend = operation.backend(x, *tensors)
+            if backend != "reference":
+                return operation.run(backend, (x, *tensors), {})[0]
+        return add_unpooled(x, self.unit(pool(x)))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.mode == "conv":
-            return normalise([add_unpooled(x, self.unit(pool(x)))], [self.norm])
+            return normalise([self._add_selected(x)], [self.norm])
         if self.mode == "pooled":
             return add_unpooled(x, normalise([self.unit(pool(x))], [self.norm]))
-        return normalise([self.unit(x, x)], [self.norm])
+        return normalise([with_skip(self.unit, x, x)], [self.norm])
 
 
 class LWGA(nn.Module):
@@ -142,16 +167,15 @@ class LWGA(nn.Module):
         branches = point, local, strips, context, mix = self.point, self.local, self.strips, self.context, self.mix
         if not all(map(is_plain, branches, (PointGate, Local, StripGate, Context, Mixer))):
             return None
-        unit: Any = context.unit
+        unit_tensors = context._unit_tensors()
         norms = point.norm, mix.norm, mix.out_norm, local.norm, strips.norm, context.norm
         bare = point.expand, point.reduce, mix.expand, mix.reduce
         if not (
-            is_plain(unit, SelectiveKernel if context.mode == "conv" else SelfAttention)
+            unit_tensors is not None
             and all(is_plain(norm, nn.BatchNorm2d) and not norm.training for norm in norms)
             and all(has_window(conv) and conv.bias is None for conv in bare)
             and has_window(local.conv, 3)
-            and all(has_window(conv, *_WINDOWS.get(name, ())) for name, conv in unit._modules.items())
-            and (context.mode != "conv" or unit.select.bias is not None)
+            and (context.mode != "conv" or context.unit.select.bias is not None)
         ):
             return None
         terms = [(norm.weight, norm.bias, norm.running_mean, norm.running_var) for norm in norms]
@@ -159,8 +183,7 @@ class LWGA(nn.Module):
             return None
         tensors = [bare[0].weight, *terms[0], bare[1].weight, bare[2].weight, *terms[1], bare[3].weight, *terms[2]]
         tensors += local.conv.weight, local.conv.bias, *terms[3], strips.weight, *terms[4], *terms[5]
-        for conv in unit._modules.values():
-            tensors += conv.weight, conv.bias
+        tensors += unit_tensors
         if needs_grad(x, *tensors):
             return None
         return lwga.operation(x, *tensors, mode=context.mode, eps=[float(norm.eps) for norm in norms])[0]

@@ -15,13 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelblocks.layout import empty_map
-from steelblocks.ops import attention, blend, pixel_mlp, pool, strip_gate, unpool
+from steelblocks.ops import attention, pixel_mlp, pool, selective_kernel, strip_gate, unpool
 from steelblocks.ops.conv import takes_fp32
 from steelblocks.ops.norm_act import batch_norm
 from steelblocks.ops.operation import Operation, needs_grad
 
 MODES = ("conv", "pooled", "full")
-FAR_DILATION = 3
 _BEFORE_CONTEXT = 31  # tensors
 
 
@@ -29,28 +28,20 @@ def reference(x: Tensor, *tensors: Any, mode: str, eps: Sequence[float]) -> list
     remaining = iter(tensors)
     point, mixer, outer, local, local_norm, strips, norm = [list(islice(remaining, n)) for n in (6, 6, 4, 2, 4, 5, 4)]
 
-    def conv(x: Tensor, dilation: int = 1) -> Tensor:
-        weight, bias = islice(remaining, 2)
-        return F.conv2d(x, weight, bias, 1, dilation * (weight.shape[2] // 2), dilation, x.shape[1] // weight.shape[1])
-
-    def unit(x: Tensor) -> Tensor:
-        if mode != "conv":
-            return conv(attention.reference(conv(x))[0])
-        features = F.gelu(conv(x))
-        near = conv(features)
-        far = conv(near, FAR_DILATION)
-        return conv(features * conv(blend.blend_with(conv, conv(near), conv(far))))
+    def attended(x: Tensor) -> Tensor:
+        in_weight, in_bias, out_weight, out_bias = remaining
+        return F.conv2d(attention.reference(F.conv2d(x, in_weight, in_bias))[0], out_weight, out_bias)
 
     def normalised(x: Tensor, layer: Sequence[Any], eps: float) -> Tensor:
         return batch_norm(x, layer[0], layer[1], layer[2], layer[3], eps)[0]
 
     x1, x2, x3, x4 = x.chunk(4, 1)
     if mode == "conv":
-        context = normalised(unpool.reference(x4, unit(pool.reference(x4)[0]))[0], norm, eps[5])
+        context = normalised(selective_kernel.reference(x4, *remaining)[0], norm, eps[5])
     elif mode == "pooled":
-        context = unpool.reference(x4, normalised(unit(pool.reference(x4)[0]), norm, eps[5]))[0]
+        context = unpool.reference(x4, normalised(attended(pool.reference(x4)[0]), norm, eps[5]))[0]
     else:
-        context = normalised(x4 + unit(x4), norm, eps[5])
+        context = normalised(x4 + attended(x4), norm, eps[5])
     parts = (
         pixel_mlp.reference(x1, *pixel_mlp.Layers(*point), eps=eps[0], out_eps=0, gated=True)[0],
         F.gelu(normalised(F.conv2d(x2, local[0], local[1], padding=1), local_norm, eps[3])),

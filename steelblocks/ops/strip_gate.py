@@ -2,7 +2,8 @@
 
 The tensors are x, the C×4×33 strips, and the norm's weight, bias, mean and variance (the last two None for the
 batch's). The 1×2×C statistics that the norm used follow the result. For backward the kernels add three coarse maps in
-channels-last fp32: the blurred one, the filtered one and the gate.
+channels-last fp32: the blurred one, the filtered one and the gate. Triton's also add the place of each window's
+maximum, and the strips merged into one window.
 """
 
 from collections.abc import Callable
@@ -81,6 +82,16 @@ def empty_coarse(x: Tensor) -> Tensor:
     return x.new_empty_strided((n, channels, rows, columns), strides, dtype=torch.float32)
 
 
+def empty_places_and_taps(x: Tensor) -> list[Tensor]:
+    n, channels, height, width = x.shape
+    places = x.new_empty((n, height, width, channels), dtype=torch.uint8)
+    return [places, x.new_empty((SIDE * SIDE, channels), dtype=torch.float32)]
+
+
+def _saved(backend: str, x: Tensor, *_: Tensor | None, eps: float) -> list[Tensor]:
+    return empty_places_and_taps(x) if backend == "triton" else []
+
+
 def _outputs(x: Tensor, *_: Tensor | None, eps: float) -> list[Tensor]:
     statistics = x.new_empty(1, 2, x.shape[1], dtype=torch.float32)
     return [empty_map(x, *x.shape), statistics, empty_coarse(x), empty_coarse(x), empty_coarse(x)]
@@ -90,4 +101,4 @@ def _flops(x: Tensor, strips: Tensor, *_: Tensor | None, eps: float) -> int:
     return 2 * x.shape[0] * coarse_size(x.shape[2]) * coarse_size(x.shape[3]) * strips.numel()
 
 
-operation = Operation("strip_gate", "float eps", reference, _outputs, flops=_flops)
+operation = Operation("strip_gate", "float eps", reference, _outputs, flops=_flops, saved=_saved)

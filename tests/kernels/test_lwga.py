@@ -1,17 +1,19 @@
 from functools import partial
 
+import pytest
 import torch
 
-from steelblocks import LWGA
-from tests.kernels.cases import Case, Limits, checks_of
-from tests.lwga_calls import attention_call, blend_call, mlp_call, pool_call, strips_call, tied_map, unpool_call
-from tests.maps import feature_map
+from steelblocks import LWGA, use_backend
+from steelblocks.ops.attention import attention
+from tests.kernels.cases import Case, Limits, checks_of, compare, on_triton
+from tests.lwga_calls import attention_call, mlp_call, pool_call, selective_call, strips_call, tied_map, unpool_call
+from tests.maps import assert_all_close, feature_map, laid_out, result_and_gradients, widened
 
 FP16, BF16 = torch.float16, torch.bfloat16
 
 
-def case(name, build, *args, backward=True, tolerance=None, **settings):
-    return Case(name, partial(build, *args, **settings), backward=backward, tolerance=tolerance)
+def case(name, build, *args, backward=True, tolerance=None, tf32=False, **settings):
+    return Case(name, partial(build, *args, **settings), backward=backward, tolerance=tolerance, tf32=tf32)
 
 
 def full_size(name, build, *args, limits, backward=True, dtype=FP16, **settings):
@@ -33,18 +35,22 @@ CASES = [
     case("mlp-weights-only", mlp_call, (2, 4, 3, 5), dtype=FP16, grad=False),
     case("mlp-skip", mlp_call, (2, 12, 7, 5), "skip", batch=False, backward=False),
     case("mlp-far-from-zero", mlp_call, (2, 4, 9, 9), mean=100.0, spread=0.1, backward=False, tolerance=1e-3),
-    case("strips", strips_call, (1, 4, 19, 8), layout="sliced"),
-    case("strips-ties", strips_call, (1, 20, 3, 5), make=tied_map, layout="contiguous"),
-    case("strips-thin", strips_call, (2, 4, 1, 2), batch=False, dtype=BF16),
+    case("strips", strips_call, (2, 4, 25, 59), make=tied_map, layout="sliced"),
+    case("strips-fp16", strips_call, (1, 16, 9, 4), dtype=FP16),
+    case("strips-wide-frozen", strips_call, (2, 36, 4, 2), batch=False, learns=False, dtype=BF16, layout="contiguous"),
     case("attention", attention_call, (2, 20, 5, 7), layout="sliced"),
-    case("attention-long", attention_call, (1, 4, 7, 10), dtype=FP16),
-    case("attention-sharp", attention_call, (1, 8, 3, 5), spread=6.0, layout="contiguous", tolerance=3e-4),
+    case("attention-tf32", attention_call, (1, 4, 5, 7), tf32=True),
+    case("attention-long", attention_call, (1, 64, 7, 10), dtype=FP16),
+    case("attention-bf16", attention_call, (1, 8, 3, 5), dtype=BF16, layout="contiguous"),
     case("pool", pool_call, (2, 70, 9, 11), make=tied_map, layout="sliced"),
-    case("pool-thin", pool_call, (2, 4, 1, 5), dtype=BF16),
+    case("pool-thin", pool_call, (2, 32, 1, 5), dtype=BF16),
     case("unpool", unpool_call, (2, 12, 19, 15), make=tied_map, layout="contiguous"),
-    case("unpool-thin", unpool_call, (2, 4, 3, 1), dtype=FP16),
-    case("blend", blend_call, (2, 6, 9, 5), make=tied_map, layout="sliced"),
-    case("blend-thin", blend_call, (2, 2, 1, 3), dtype=BF16),
+    case("unpool-thin", unpool_call, (2, 16, 3, 1), dtype=FP16),
+    case("selective", selective_call, (2, 4, 45, 23), make=tied_map, layout="sliced", weight_layout="contiguous"),
+    case("selective-wide", selective_call, (1, 68, 4, 7), layout="contiguous"),
+    case("selective-tf32", selective_call, (2, 4, 5, 6), grad=False, tf32=True),
+    case("selective-fp16", selective_call, (1, 16, 7, 6), dtype=FP16),
+    case("selective-bf16", selective_call, (2, 4, 6, 3), dtype=BF16),
     case("block-conv", block, 16, "conv", 3, 3, 4, tolerance=2e-4),
     case("block-full-inference", block, 16, "full", 1, 2, 3, training=False, layout="contiguous", backward=False),
     Case("block-pooled-autocast", partial(block, 16, "pooled", 2, 2, 3, training=False), autocast=FP16, tolerance=2e-2),
@@ -53,9 +59,44 @@ CASES = [
     full_size("mlp-batch", mlp_call, (32, 64, 20, 20), limits=Limits(vectors=MLP, tensor_cores=MLP)),
     full_size("mlp-inference", mlp_call, (1, 32, 40, 40), "skip", batch=False, backward=False, limits=Limits()),
     full_size("pool-batch", pool_call, (32, 32, 40, 40), dtype=BF16, limits=Limits(vectors=["_read_at_maxima"])),
-    full_size("attention-batch", attention_call, (32, 64, 20, 20), limits=Limits(tensor_cores=ATTENTION)),
-    full_size("strips-batch", strips_call, (32, 16, 80, 80), limits=Limits(vectors=["_apply_gate", "_filter"])),
+    full_size("attention-batch", attention_call, (32, 64, 20, 20), limits=Limits(168, tensor_cores=ATTENTION)),
+    full_size("strips-batch", strips_call, (32, 16, 80, 80), limits=Limits(registers=192)),
     full_size("unpool-batch", unpool_call, (32, 16, 80, 80), limits=Limits(vectors=["_add_at_maxima"])),
-    full_size("blend-batch", blend_call, (32, 8, 40, 40), limits=Limits()),
+    full_size("selective-batch", selective_call, (32, 16, 80, 80), limits=Limits()),
 ]
-test_interpreted, test_on_gpu, test_compiled = checks_of(CASES)
+test_emulated, test_on_gpu, test_compiled = checks_of(CASES)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 5), (2, 7), (3, 2), (4, 6)], ids=str)
+@pytest.mark.parametrize(
+    "build", [strips_call, partial(selective_call, weight_layout="contiguous")], ids=["strips", "selective"]
+)
+def test_sides_too_short_for_the_windows(build, size):
+    compare(case("thin", build, (5, 4, *size), layout="sliced"), "cpu")
+
+
+def test_the_selective_kernel_with_frozen_weights():
+    compare(
+        case("frozen", selective_call, (1, 4, 4, 5), learns=False, layout="sliced", weight_layout="contiguous"), "cpu"
+    )
+
+
+@pytest.mark.parametrize(("mean", "spread"), [(0, 6), (0, 100), (0, 1e9), (30000, 10000), (30000, 0)])
+@on_triton
+def test_attention_is_as_exact_as_plain_fp32(device, mean, spread):
+    def passes(qkv):
+        result, grad = result_and_gradients(attention, qkv)
+        return [result, *grad.chunk(3, 1)]
+
+    qkv = laid_out((torch.randn(1, 60, 5, 7) * spread + mean).to(device), "sliced").requires_grad_()
+    with use_backend("reference"):
+        plain, exact = passes(qkv), passes(*widened(qkv))
+    for ours, theirs, truth in zip(passes(qkv), plain, exact, strict=True):
+        assert (ours - truth).abs().max() <= 4 * (theirs - truth).abs().max() + 1e-6 * truth.abs().max()
+
+
+@on_triton
+def test_attention_averages_the_largest_values(device):
+    qkv = torch.zeros(1, 60, 5, 7, device=device)
+    qkv[:, 40:] = 3e38
+    assert_all_close([attention(laid_out(qkv, "sliced"))], [qkv[:, 40:]])

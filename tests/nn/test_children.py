@@ -11,6 +11,7 @@ from torch.nn.utils import prune
 import steelblocks
 from steelblocks import ConvBnAct, RepConv
 from steelblocks.models import blocks, head
+from steelblocks.nn.lwga import SelfAttention
 from steelblocks.nn.repconv import merge_repconvs
 from tests.maps import assert_all_close, feature_map, result_and_gradients
 from tests.weights import as_if_trained
@@ -61,7 +62,7 @@ EDITS = {
         "subclass": subclass,
         "patch": patch,
     },
-    ConvBnAct | RepConv: {"wrapped": lambda child: nn.Sequential(child, nn.Tanh())},
+    ConvBnAct | RepConv | SelfAttention: {"wrapped": lambda child: nn.Sequential(child, nn.Tanh())},
     ConvBnAct: {"activation": setting(activation="gelu")},
     nn.Conv2d: {
         "bias": setting(bias=lambda conv: nn.Parameter(torch.randn(conv.out_channels)) if conv.bias is None else None),
