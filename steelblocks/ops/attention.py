@@ -1,8 +1,8 @@
 """Self-attention over all positions of a map, with heads 4 wide and logits scaled by 0.5.
 
 The input's channels are all queries, then all keys, then all values, each head after head. The kernels never hold the
-attention matrix. For backward they add an N×heads×5×positions fp32 tensor: each head's four outputs, and the base-2
-logarithm of its softmax's denominator.
+attention matrix. For backward they add an N×heads×5×positions fp32 tensor: each head's four outputs, and what the
+back end needs to find the softmax again: the base-2 logarithm of its denominator on the CPU, its top score in Triton.
 """
 
 import torch
