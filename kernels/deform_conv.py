@@ -13,6 +13,7 @@ from steelblocks.ops.window import is_depthwise
 from .deform_conv_cells import drain_cells, link_taps
 from .deform_conv_dense import dense_backward, dense_forward, dense_weight_gradient
 from .deform_conv_depthwise import depthwise_backward, depthwise_forward
+from .deform_conv_partials import sum_batches
 from .deform_conv_plan import dense_tile, depthwise_tile, describe, runs, tap_sets
 from .deform_conv_sampling import Layer, Sizes, Tile
 from .dot import matmul_precision
@@ -59,9 +60,13 @@ def _dense_options(layer: Layer, tile: Tile) -> dict[str, Any]:
     return {"LAYER": layer, "TILE": tile, "PRECISION": matmul_precision(), "num_stages": 1, "num_warps": warps}
 
 
+def _tiles(images: int, sizes: Sizes, tile: Tile) -> int:
+    return cdiv(images * sizes.out_pixels, tile.pixels)
+
+
 def _samples(sizes: Sizes, layer: Layer) -> int:
     """How often one channel of one image is sampled."""
-    return sizes.out_height * sizes.out_width * layer.taps
+    return sizes.out_pixels * layer.taps
 
 
 def forward(
@@ -79,12 +84,12 @@ def forward(
     )
     if is_depthwise(input, weight):
         tile = depthwise_tile(layer, widest=64)
-        programs = cdiv(sizes.pixels, tile.pixels) * tile.blocks
-        depthwise_forward[(programs,)](*inputs, view_of(result), sizes, LAYER=layer, TILE=tile, num_stages=1)
+        programs = _tiles(images, sizes, tile) * tile.blocks
+        depthwise_forward[(programs,)](*inputs, view_of(result), sizes, images, LAYER=layer, TILE=tile, num_stages=1)
         return [result]
     tile = dense_tile(layer, input.dtype, pixels=64, outputs=256)
     output_blocks = layer.channels // layer.group_channels * cdiv(layer.group_outputs, tile.outputs)
-    programs = cdiv(sizes.pixels, tile.pixels) * output_blocks
+    programs = _tiles(images, sizes, tile) * output_blocks
     sets = tap_sets(layer, programs, input.device)
     if sets > 1:
         partials = input.new_empty((sets, images, height, width, outputs), dtype=torch.float32)
@@ -92,7 +97,7 @@ def forward(
     dense_forward[programs, sets](
         *inputs, view_of(result), sizes, images=images, TAPS=layer.taps // sets, **_dense_options(layer, tile)
     )
-    return [result if sets == 1 else sum_parts(partials, input.dtype).permute(0, 3, 1, 2)]
+    return [result if sets == 1 else sum_batches(partials, input.dtype).permute(0, 3, 1, 2)]
 
 
 def _fixed_point_scale(grad_output: Tensor, weight: Tensor, mask: Tensor | None, terms: int) -> Tensor:
@@ -104,11 +109,11 @@ def _fixed_point_scale(grad_output: Tensor, weight: Tensor, mask: Tensor | None,
 
 def _sum_by_cells(inputs: _Operands, grad_input: Tensor, sizes: Sizes, layer: Layer) -> None:
     _, offset, mask, weight, grad_output = inputs
-    groups = layer.channels // layer.offset_channels
-    cells = len(grad_input) * (sizes.height + 1) * (sizes.width + 1)
+    images, groups = len(grad_input), layer.channels // layer.offset_channels
+    cells = images * (sizes.height + 1) * (sizes.width + 1)
     heads = grad_input.new_zeros(cells * groups, dtype=torch.int32)
-    records = grad_input.new_empty(sizes.pixels * groups * layer.taps, 4)
-    link_taps[(cdiv(len(records), 128),)](offset, mask, heads, records, sizes, LAYER=layer, BLOCK=128)
+    records = grad_input.new_empty(images * groups * _samples(sizes, layer), 4)
+    link_taps[(cdiv(len(records), 128),)](offset, mask, heads, records, sizes, images, LAYER=layer, BLOCK=128)
     channels = block_size(layer.offset_channels, 16, 128)
     tile_cells = 256 // channels
     drain_cells[(cdiv(cells, tile_cells) * groups * cdiv(layer.offset_channels, channels),)](
@@ -144,14 +149,14 @@ def _depthwise_gradients(
         chunked = [shape and input.new_empty(shape, dtype=torch.float32) for shape in shapes]
         layer = layer._replace(int64=layer.int64 or needs_int64(*chunked))
     programs = layer.taps * tile.blocks
-    parts, run = runs(cdiv(sizes.pixels, tile.pixels), programs, input.device, per_processor=24)
+    parts, run = runs(_tiles(images, sizes, tile), programs, input.device, per_processor=24)
     partials = input.new_empty((parts, layer.channels, layer.taps), dtype=torch.float32) if needs_weight else None
     depthwise_backward[(parts * programs,)](
         *inputs, grad_input, scale, *map(_view, chunked), partials, sizes, images, run, LAYER=layer, TILE=tile
     )
     for g, pieces in zip(tap_grads, chunked, strict=True):
         if g is not None and g is not pieces:
-            g.copy_(sum_parts(pieces.view(tile.chunks, *g.shape)))
+            g.copy_(sum_batches(pieces.view(tile.chunks, *g.shape), g.dtype))
     return None if partials is None else sum_parts(partials).view(layer.channels, 1, -1, layer.kernel_width)
 
 
@@ -160,22 +165,23 @@ def _dense_gradients(
 ) -> Tensor | None:
     """Fills the gradients of the input, the offset and the mask, and gives the weight's."""
     input, offset, mask, _, grad_output = inputs
-    groups = layer.channels // layer.group_channels
+    images, groups = len(input), layer.channels // layer.group_channels
     if any(g is not None for g in grads):
         tile = dense_tile(layer, input.dtype, pixels=32, outputs=128)
         owners = groups * (tile.blocks // tile.chunks) // (layer.offset_channels // layer.segment)
-        dense_backward[(cdiv(sizes.pixels, tile.pixels) * owners * layer.taps,)](
-            *inputs, grads.input, scale, _view(grads.offset), _view(grads.mask), sizes, **_dense_options(layer, tile)
+        tap_grads = _view(grads.offset), _view(grads.mask)
+        dense_backward[(_tiles(images, sizes, tile) * owners * layer.taps,)](
+            *inputs, grads.input, scale, *tap_grads, sizes, images, **_dense_options(layer, tile)
         )
     if not needs_weight:
         return None
     tile = dense_tile(layer, input.dtype, pixels=64, outputs=256)
     programs = layer.taps * tile.blocks * groups * cdiv(layer.group_outputs, tile.outputs)
-    parts, run = runs(cdiv(sizes.pixels, tile.pixels), programs, input.device, per_processor=8)
+    parts, run = runs(_tiles(images, sizes, tile), programs, input.device, per_processor=8)
     shape = parts, layer.outputs, layer.taps // layer.kernel_width, layer.kernel_width, layer.group_channels
     partials = input.new_empty(shape, dtype=torch.float32)
     dense_weight_gradient[(parts * programs,)](
-        input, offset, mask, grad_output, partials, sizes, run=run, **_dense_options(layer, tile)
+        input, offset, mask, grad_output, partials, sizes, images, run=run, **_dense_options(layer, tile)
     )
     return sum_parts(partials).permute(0, 3, 1, 2)
 

@@ -10,17 +10,17 @@ has a record of four words: the next link, its distances down and right, and its
 
 import triton.language as tl
 
-from .deform_conv_sampling import bilinear_weights, corners_of, modulation_of, position_of, site_of
+from .deform_conv_sampling import bilinear_weights, corners_of, modulation_of, pixels_in, position_of, site_of
 from .launch import kernel
 
 
 @kernel
-def link_taps(offset, mask, heads, records, sizes, LAYER: tl.constexpr, BLOCK: tl.constexpr):
+def link_taps(offset, mask, heads, records, sizes, images: tl.int32, LAYER: tl.constexpr, BLOCK: tl.constexpr):
     """`heads` starts at zero."""
     groups: tl.constexpr = LAYER.channels // LAYER.offset_channels
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     tap, group = index % LAYER.taps, index // LAYER.taps % groups
-    site = site_of(index // LAYER.taps // groups, sizes)
+    site = site_of(index // LAYER.taps // groups, pixels_in(images, sizes, LAYER), sizes)
     top, left, down, right = position_of(offset, site, group, site.valid, tap, sizes, LAYER)
     modulation = modulation_of(mask, site, group, site.valid, tap, LAYER)
     lands = site.valid & (top >= -1) & (top < sizes.height) & (left >= -1) & (left < sizes.width)
@@ -39,7 +39,7 @@ def drain_cells(
     records,
     grad_input,
     sizes,
-    cells,
+    cells: tl.int32,
     LAYER: tl.constexpr,
     CELLS: tl.constexpr,
     CHANNELS: tl.constexpr,

@@ -17,6 +17,7 @@ from .deform_conv_sampling import (
     gather,
     in_batch,
     modulation_of,
+    pixels_in,
     pixels_of,
     position_of,
     sample,
@@ -58,10 +59,10 @@ def _flat(samples, TILE: tl.constexpr):
 
 
 @triton.jit
-def _load_grad_output(grad_output, pixel, output, output_valid, sizes, LAYER: tl.constexpr):
+def _load_grad_output(grad_output, pixel, output, output_valid, pixels, LAYER: tl.constexpr):
     return tl.load(
         grad_output + (pixel[:, None] * LAYER.outputs + output[None, :]),
-        (pixel < sizes.pixels)[:, None] & output_valid[None, :],
+        (pixel < pixels)[:, None] & output_valid[None, :],
         0.0,
     )
 
@@ -75,7 +76,7 @@ def dense_forward(
     bias,
     result,
     sizes,
-    images,
+    images: tl.int32,
     LAYER: tl.constexpr,
     TILE: tl.constexpr,
     TAPS: tl.constexpr,
@@ -89,8 +90,9 @@ def dense_forward(
     groups: tl.constexpr = LAYER.channels // LAYER.group_channels
     weight_group = tl.program_id(0) // output_blocks % groups
     output, output_valid = _outputs_of(weight_group, tl.program_id(0) % output_blocks, LAYER, TILE)
+    pixels = pixels_in(images, sizes, LAYER)
     pixel = pixels_of(tl.program_id(0) // output_blocks // groups, LAYER, TILE)
-    site = site_of(pixel[:, None, None], sizes)
+    site = site_of(pixel[:, None, None], pixels, sizes)
     total = tl.zeros((pixel[:, None] + output[None, :]).shape, tl.float32)
     for step in range(TILE.blocks * TAPS):  # taps innermost: they share cache lines
         first, chunk = first_of(weight_group, step // TAPS, LAYER, TILE)
@@ -101,7 +103,7 @@ def dense_forward(
         total = dot(_flat(samples, TILE), tl.trans(filters), total, input.dtype.element_ty, PRECISION)
     if bias is not None:
         total += tl.load(bias + output, output_valid & (tl.program_id(1) == 0), 0.0).to(tl.float32)[None, :]
-    site = site_of(pixel[:, None], sizes)
+    site = site_of(pixel[:, None], pixels, sizes)
     pointers = address(result, in_batch(site, tl.program_id(1), images), output[None, :])
     tl.store(pointers, total, site.valid & output_valid[None, :])
 
@@ -118,6 +120,7 @@ def dense_backward(
     grad_offset,
     grad_mask,
     sizes,
+    images: tl.int32,
     LAYER: tl.constexpr,
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -127,7 +130,8 @@ def dense_backward(
     owners: tl.constexpr = LAYER.channels // LAYER.group_channels * (TILE.blocks // TILE.chunks) // segments
     tap, owner = tl.program_id(0) % LAYER.taps, tl.program_id(0) // LAYER.taps % owners
     pixel = pixels_of(tl.program_id(0) // LAYER.taps // owners, LAYER, TILE)
-    site = site_of(pixel[:, None, None], sizes)
+    pixels = pixels_in(images, sizes, LAYER)
+    site = site_of(pixel[:, None, None], pixels, sizes)
     index = owner * segments * TILE.chunks
     start, _ = first_of(index // TILE.blocks, index % TILE.blocks, LAYER, TILE)
     block = channels_at(start, 0, LAYER, TILE)
@@ -144,7 +148,7 @@ def dense_backward(
             output, output_valid = _outputs_of(first // LAYER.group_channels, outputs, LAYER, TILE)
             offsets, channel_valid = _filters_of(output, tap, first, chunk, LAYER, TILE)
             filters = tl.load(weight + offsets, output_valid[:, None] & channel_valid, 0.0)
-            grad_output_tile = _load_grad_output(grad_output, pixel, output, output_valid, sizes, LAYER)
+            grad_output_tile = _load_grad_output(grad_output, pixel, output, output_valid, pixels, LAYER)
             product = dot(grad_output_tile, filters, product, input.dtype.element_ty, PRECISION)
         grad_sample = tl.reshape(product, corners.offsets[0].shape)
         sums = sum_tap_gradients(grad_sample, derivatives_of(gather(input, corners), at))
@@ -163,7 +167,8 @@ def dense_weight_gradient(
     grad_output,
     partials,
     sizes,
-    run,
+    images: tl.int32,
+    run: tl.int32,
     LAYER: tl.constexpr,
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -179,11 +184,12 @@ def dense_weight_gradient(
     output, output_valid = _outputs_of(weight_group, outputs, LAYER, TILE)
     offsets, channel_valid = _filters_of(output, tap, first, chunk, LAYER, TILE)
     total = tl.zeros(offsets.shape, tl.float32)
-    tile, end = part * run, tl.minimum((part + 1) * run, tl.cdiv(sizes.pixels, TILE.pixels))
+    pixels = pixels_in(images, sizes, LAYER)
+    tile, end = part * run, tl.minimum((part + 1) * run, tl.cdiv(pixels, TILE.pixels))
     while tile < end:
         pixel = pixels_of(tile, LAYER, TILE)
-        samples = sample(input, offset, mask, site_of(pixel[:, None, None], sizes), block, tap, sizes, LAYER)
-        grad_output_tile = _load_grad_output(grad_output, pixel, output, output_valid, sizes, LAYER)
+        samples = sample(input, offset, mask, site_of(pixel[:, None, None], pixels, sizes), block, tap, sizes, LAYER)
+        grad_output_tile = _load_grad_output(grad_output, pixel, output, output_valid, pixels, LAYER)
         total = dot(tl.trans(grad_output_tile), _flat(samples, TILE), total, input.dtype.element_ty, PRECISION)
         tile += 1
     partials += part.to(tl.int64) * LAYER.outputs * LAYER.taps * LAYER.group_channels

@@ -16,6 +16,7 @@ from .deform_conv_sampling import (
     gather,
     in_batch,
     modulation_of,
+    pixels_in,
     pixels_of,
     position_of,
     sample,
@@ -28,9 +29,12 @@ from .launch import kernel
 
 
 @kernel
-def depthwise_forward(input, offset, mask, weight, bias, result, sizes, LAYER: tl.constexpr, TILE: tl.constexpr):
+def depthwise_forward(
+    input, offset, mask, weight, bias, result, sizes, images: tl.int32, LAYER: tl.constexpr, TILE: tl.constexpr
+):
     """`weight` is taps × channels."""
-    site = site_of(pixels_of(tl.program_id(0) // TILE.blocks, LAYER, TILE)[:, None, None], sizes)
+    pixels = pixels_in(images, sizes, LAYER)
+    site = site_of(pixels_of(tl.program_id(0) // TILE.blocks, LAYER, TILE)[:, None, None], pixels, sizes)
     first, chunk = first_of(0, tl.program_id(0) % TILE.blocks, LAYER, TILE)
     block = channels_at(first, chunk, LAYER, TILE)
     valid = site.valid & block.valid
@@ -58,8 +62,8 @@ def depthwise_backward(
     grad_mask,
     grad_weight,
     sizes,
-    images,
-    run,
+    images: tl.int32,
+    run: tl.int32,
     LAYER: tl.constexpr,
     TILE: tl.constexpr,
 ):
@@ -71,10 +75,11 @@ def depthwise_backward(
     channel = block.channel
     tap_weight = tl.load(weight + (channel + tap.to(channel.dtype) * LAYER.channels), block.valid, 0.0).to(tl.float32)
     total = tl.zeros((pixels_of(part, LAYER, TILE)[:, None, None] + channel).shape, tl.float32)
-    tile, end = part * run, tl.minimum((part + 1) * run, tl.cdiv(sizes.pixels, TILE.pixels))
+    pixels = pixels_in(images, sizes, LAYER)
+    tile, end = part * run, tl.minimum((part + 1) * run, tl.cdiv(pixels, TILE.pixels))
     while tile < end:
         pixel = pixels_of(tile, LAYER, TILE)[:, None, None]
-        site = site_of(pixel, sizes)
+        site = site_of(pixel, pixels, sizes)
         at = position_of(offset, site, block.group, block.group_valid, tap, sizes, LAYER)
         corners = corners_of(site.image, at.top, at.left, channel, site.valid & block.valid, sizes, LAYER)
         modulation = modulation_of(mask, site, block.group, block.group_valid, tap, LAYER)

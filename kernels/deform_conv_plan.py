@@ -24,7 +24,7 @@ def describe(
     others: Sequence[Tensor | None],
 ) -> tuple[Layer, Sizes]:
     """`others` are the remaining tensors that the kernels will address."""
-    images, channels, height, width = input.shape
+    _, channels, height, width = input.shape
     outputs, group_channels, kernel_height, kernel_width = weight.shape
     _, coordinates, out_height, out_width = offset.shape
     if is_depthwise(input, weight):
@@ -49,7 +49,7 @@ def describe(
         dilation_x=dilation_x,
         int64=needs_int64(input, offset, weight, *others),
     )
-    return layer, Sizes(height, width, out_height, out_width, images * out_height * out_width)
+    return layer, Sizes(height, width, out_height, out_width, out_height * out_width)
 
 
 def _tile(layer: Layer, pixels: int, narrowest: int, widest: int, outputs: int) -> Tile:

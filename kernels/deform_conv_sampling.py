@@ -42,13 +42,13 @@ class Tile(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """What comes at run time."""
+    """One image's, at run time. Triton specialises on these, so the number of images is passed apart."""
 
     height: int
     width: int
     out_height: int
     out_width: int
-    pixels: int  # of the output, in the whole batch
+    out_pixels: int
 
 
 class Site(NamedTuple):
@@ -105,11 +105,17 @@ def pixels_of(tile, LAYER: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def site_of(pixel, sizes):
+def pixels_in(images, sizes, LAYER: tl.constexpr):
+    """The output's pixels in the whole batch."""
+    return widen(images, LAYER) * sizes.out_pixels
+
+
+@triton.jit
+def site_of(pixel, pixels, sizes):
     image = pixel // (sizes.out_height * tl.cast(sizes.out_width, pixel.dtype))
     within = pixel - image * sizes.out_height * sizes.out_width
     y = within // sizes.out_width
-    return Site(image, within, y.to(tl.int32), (within - y * sizes.out_width).to(tl.int32), pixel < sizes.pixels)
+    return Site(image, within, y.to(tl.int32), (within - y * sizes.out_width).to(tl.int32), pixel < pixels)
 
 
 @triton.jit

@@ -51,8 +51,10 @@ def problem(
     )
 
 
-def case(name, *args, large=False, limits=None, **kwargs):
-    return Case(name, functools.partial(problem, *args, **kwargs), large=large or bool(limits), limits=limits)
+def case(name, *args, large=False, limits=None, tf32=False, **kwargs):
+    return Case(
+        name, functools.partial(problem, *args, **kwargs), large=large or bool(limits), limits=limits, tf32=tf32
+    )
 
 
 def dlka(*shape):
@@ -80,10 +82,14 @@ CASES = [
     case("depthwise-one-value", (1, 1, 1, 1)),
     case("depthwise-fp16", (1, 16, 4, 5), dtype=HALF),
     case("depthwise-bf16-and-fp32", (1, 8, 4, 5), dtype=BRAIN, others=torch.float32),
+    case("depthwise-cells-bf16", (1, 16, 4, 5), dtype=BRAIN),
     case("dense", (2, 5, 7, 6), 7),
+    case("dense-tf32", (1, 5, 4, 5), 7, tf32=True),
     case("dense-odd-window", (2, 6, 7, 4), 4, offset_groups=2, layout="contiguous", **ODD),
     case("dense-wide", (1, 40, 3, 3), 140, (1, 2), layout="sliced"),
     case("dense-tap-sets", (2, 64, 3, 2), 5, (2, 2), layout="contiguous"),
+    case("dense-tap-sets-fp16", (1, 64, 2, 2), 8, (2, 2), padding=0, dtype=HALF),
+    case("dense-tap-sets-bf16", (1, 64, 2, 2), 8, (2, 2), padding=0, dtype=BRAIN),
     case("dense-runs", (3, 4, 17, 15), 3, (1, 1), padding=0, plain=True),
     case("dense-per-channel", (1, 18, 3, 4), 3, (2, 1), offset_groups=18),
     case("dense-whole-offsets", (1, 3, 4, 5), 2, step=1, plain=True),
@@ -106,15 +112,28 @@ CASES = [
         plain=True,
         limits=Limits(registers=128, vectors=DEPTHWISE),
     ),
-    case("dense-batch", (32, 64, 80, 80), 64, dtype=HALF, limits=Limits(vectors=DENSE, tensor_cores=DENSE)),
     case(
-        "dense-deep", (1, 256, 20, 20), 256, layout="contiguous", limits=Limits(tensor_cores=DENSE, architectures=[90])
+        "dense-batch", (32, 64, 80, 80), 64, dtype=HALF, limits=Limits(registers=184, vectors=DENSE, tensor_cores=DENSE)
     ),
-    case("dense-one-pixel", (1, 3, 1, 1), 5, offset_groups=3, dtype=BRAIN, limits=Limits(architectures=[80])),
+    case(
+        "dense-deep",
+        (1, 256, 20, 20),
+        256,
+        layout="contiguous",
+        limits=Limits(registers=208, tensor_cores=DENSE, architectures=[90]),
+    ),
+    case(
+        "dense-one-pixel",
+        (1, 3, 1, 1),
+        5,
+        offset_groups=3,
+        dtype=BRAIN,
+        limits=Limits(registers=160, architectures=[80]),
+    ),
     case("dense-deep-bf16", (4, 512, 7, 7), 512, offset_groups=8, dtype=BRAIN, large=True),
     case("depthwise-dilated", (8, 256, 20, 20), kernel=(7, 7), padding=6, dilation=2, dtype=BRAIN, large=True),
     case("depthwise-deep", (4, 520, 21, 19), layout="contiguous", large=True),
     case("depthwise-shallow", (2, 3, 320, 317), stride=2, large=True),
     case("grouped-batch", (8, 96, 33, 41), 48, groups=4, offset_groups=6, dtype=HALF, large=True),
 ]
-test_interpreted, test_on_gpu, test_compiled = checks_of(CASES)
+test_emulated, test_on_gpu, test_compiled = checks_of(CASES)

@@ -9,10 +9,9 @@ import torch
 
 from steelblocks import DeformConv2d, deform_conv2d, deploy
 from steelblocks.kernels import deform_conv, deform_conv_plan
-from tests.kernels.cases import Case, compare, on_triton
-from tests.kernels.compiler import binaries
+from tests.gpusim import dry_run
+from tests.kernels.cases import Case, compare, launch_only, launches_of, on_triton
 from tests.kernels.test_deform_conv import problem
-from tests.kernels.workers import call_in
 from tests.sampling_table import IMAGE, TABLE
 
 paths = pytest.mark.parametrize(
@@ -141,18 +140,30 @@ def test_64_bit_offsets(device, outputs):
         compare(Case("wide", lambda: problem((2, 4, 3, 4), outputs, (1, 2), offset_groups=2)), device)
 
 
-def compile_huge_and_deterministic(outputs):
+@pytest.mark.parametrize("outputs", [None, 16], ids=["depthwise", "dense"])
+def test_huge_deterministic_launches_compile(outputs):
     with torch.device("meta"):
         convolve, *tensors = problem((3, 16, 2**15, 2**15), outputs, dtype=torch.float16)
     grad = tensors[0].new_empty(3, 16, 2**15, 2**15)
-    return binaries(lambda: input_gradient(convolve, tensors, grad, mode=True), 90)
+    launches = launches_of(lambda: input_gradient(convolve, tensors, grad, mode=True))
+    assert all(launch.grid[0] < 2**31 and not launch.binary.spilled for launch in launches)
+    assert any("add.u64" in launch.binary.ptx for launch in launches)
 
 
-@pytest.mark.parametrize("outputs", [None, 16], ids=["depthwise", "dense"])
-def test_huge_deterministic_launches_compile(outputs):
-    built = call_in("compiler", compile_huge_and_deterministic, outputs)
-    assert all(binary.grid[0] < 2**31 and not binary.spilled for binary in built)
-    assert any("add.u64" in binary.ptx for binary in built)
+@pytest.mark.parametrize(
+    ("channels", "outputs", "side"),
+    [(64, None, 19), (520, None, 19), (32, 32, 19), (64, 64, 97)],
+    ids=["depthwise", "chunked", "dense", "dense-large-map"],
+)
+def test_a_short_last_batch_compiles_nothing_new(channels, outputs, side):
+    """The exception is a deep dense layer whose tiles no longer fill the device: see `tap_sets`."""
+
+    def specialisations(images):
+        with dry_run() as launches:
+            launch_only(Case("", lambda: problem((images, channels, side, side), outputs, dtype=torch.float16)))
+        return set(launches)
+
+    assert specialisations(32) == specialisations(13) == specialisations(1) != set()
 
 
 def test_a_deployed_depthwise_weight_is_not_copied():
