@@ -17,7 +17,7 @@ from steelblocks.layout import pitched
 from steelblocks.ops.activation import ACTIVATION_CODES
 
 from .activation import activate
-from .conv_window import Window
+from .conv_window import MAX_REGISTERS, Window
 from .division import quotient, reciprocal, whole
 from .dot import dot
 from .launch import block_size, cdiv, kernel, processors
@@ -237,5 +237,6 @@ def convolve(
         DEPTH=tile.depth,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=MAX_REGISTERS,
     )
     return result

@@ -13,7 +13,7 @@ from steelblocks.layout import pitched
 from steelblocks.ops.activation import ACTIVATION_CODES
 
 from .activation import activate
-from .conv_window import Window
+from .conv_window import MAX_REGISTERS, Window
 from .division import quotient, reciprocal, whole
 from .launch import block_size, cdiv, kernel, processors
 
@@ -127,5 +127,6 @@ def convolve(
         PIXELS=tile_pixels,
         CHANNELS=tile_channels,
         num_warps=4,
+        maxnreg=MAX_REGISTERS,
     )
     return result

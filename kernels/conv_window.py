@@ -1,6 +1,9 @@
-"""A convolution's window, by name."""
+"""What the dense and the depthwise convolution share."""
 
 from typing import NamedTuple
+
+# The hardware's own limit. Unless it is given one, the assembler may spill a few values to fit one more block in.
+MAX_REGISTERS = 255
 
 
 class Window(NamedTuple):

@@ -20,6 +20,7 @@ CASES = [
     Case("contiguous", gate((2, 9, 19, 15), ["contiguous"] * 3)),
     Case("mixed-layouts", gate((3, 5, 4, 3), ["sliced", "contiguous", "transposed"])),
     Case("mixed-dtypes", gate((1, 8, 3, 3), dtypes=[torch.float32, torch.bfloat16, torch.float16])),
+    Case("fp16", gate((1, 8, 3, 3), dtypes=[torch.float16] * 3)),
     Case("saturated", gate((1, 4, 5, 5), spread=200.0)),
     Case("one-value", gate((1, 1, 1, 1))),
     Case("one-column", gate((2, 3, 5, 1), ["contiguous", "sliced", "channels_last"])),
@@ -32,4 +33,4 @@ CASES = [
         limits=Limits(registers=64, vectors=["_gate_forward", "_gate_backward"]),
     ),
 ]
-test_interpreted, test_on_gpu, test_compiled = checks_of(CASES)
+test_emulated, test_on_gpu, test_compiled = checks_of(CASES)

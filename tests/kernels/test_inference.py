@@ -9,10 +9,11 @@ import torch
 
 from steelblocks import use_backend
 from steelblocks.models.head import decode
-from steelblocks.ops import head_attention, joined_conv
+from steelblocks.ops import head_attention, joined_conv, tuning
 from steelblocks.ops.conv import conv2d
 from steelblocks.ops.pool_pyramid import pool_pyramid
-from tests.kernels.cases import Case, Limits, checks_of, compare, on_triton
+from tests.gpusim import dry_run
+from tests.kernels.cases import Case, Limits, checks_of, compare, launch_only, on_triton
 from tests.maps import feature_map
 
 tensor = partial(feature_map, dtype=torch.float16, grad=False)
@@ -62,6 +63,10 @@ def attention(*shape, **options):
     return lambda: (head_attention.operation, tensor(*shape, **options))
 
 
+def pools(*shape, **options):
+    return lambda: (pool_pyramid, tensor(*shape, **options))
+
+
 def levels(n, classes, size, dtype=torch.float32, layout="channels_last"):
     def maps(channels):
         shapes = [(n, channels, size * scale, 3 * scale) for scale in (4, 2, 1)]
@@ -73,16 +78,22 @@ def levels(n, classes, size, dtype=torch.float32, layout="channels_last"):
 inference = partial(Case, backward=False)
 large = partial(inference, large=True)
 FP32 = {"dtype": torch.float32}
-DENSE = Limits(vectors=["_dense_conv"], tensor_cores=["_dense_conv"])
-HOPPER = Limits(vectors=["_dense_conv"], tensor_cores=["_dense_conv"], architectures=[90])
+BF16 = {"dtype": torch.bfloat16}
+DENSE = Limits(registers=208, vectors=["_dense_conv"], tensor_cores=["_dense_conv"])
+HOPPER = Limits(registers=168, vectors=["_dense_conv"], tensor_cores=["_dense_conv"], architectures=[90])
+DEPTHWISE = Limits(registers=152, vectors=["_depthwise_conv"])
+ATTENTION = Limits(registers=184, tensor_cores=["_head_attention"])
 CASES = [
     inference("epilogue", convolution((2, 4, 5, 6), 70, skip=True, **FP32)),
     inference("epilogue-contiguous", convolution((2, 4, 6, 7), 5, activation="gelu", layout="contiguous", **FP32)),
     inference("epilogue-skip-only", convolution((1, 4, 2, 3), 3, activation="none", bias=False, skip=True, **FP32)),
+    inference("epilogue-fp16", convolution((1, 4, 2, 3), 6, groups=2, skip=True)),
+    inference("epilogue-bf16", convolution((1, 4, 2, 3), 6, groups=2, **BF16)),
     large("epilogue-grouped", convolution((8, 64, 80, 80), 64, groups=2, skip=True), limits=Limits(registers=64)),
     inference("dense-image", convolution((2, 3, 10, 14), 16, stride=(2, 2), layout="channels_last")),
     inference("dense-skip", convolution((2, 24, 5, 7), 40, skip=True)),
     inference("dense-pointwise", convolution((1, 80, 3, 5), 6, (1, 1), activation="none", dtype=torch.bfloat16)),
+    inference("dense-widest-tile", convolution((1, 32, 12, 13), 136, skip=True)),
     inference("dense-one-pixel", convolution((1, 8, 1, 1), 1, (5, 5), bias=False)),
     large("dense-stem", convolution((2, 3, 640, 640), 16, stride=(2, 2), layout="channels_last"), limits=Limits()),
     large("dense-small-map", convolution((1, 64, 20, 20), 64, skip=True), limits=DENSE),
@@ -96,23 +107,55 @@ CASES = [
     large("joined-batch", joined(32, (40, 40), [(64, 1)] * 3, 128), limits=HOPPER),
     inference("depthwise", convolution((2, 72, 5, 4), 72, groups=72, skip=True)),
     inference("depthwise-fp32", convolution((1, 5, 9, 8), 5, (2, 3), (2, 1), (3, 0), (1, 2), groups=5, **FP32)),
-    large("depthwise-batch", convolution((8, 64, 80, 80), 64, groups=64), limits=Limits(vectors=["_depthwise_conv"])),
-    large(
-        "pools",
-        lambda: (pool_pyramid, tensor(2, 128, 20, 20)),
-        tolerance=1e-9,
-        limits=Limits(vectors=["_pool_pyramid"]),
-    ),
+    inference("depthwise-bf16", convolution((1, 8, 3, 4), 8, (1, 2), groups=8, **BF16)),
+    large("depthwise-batch", convolution((8, 64, 80, 80), 64, groups=64), limits=DEPTHWISE),
+    large("depthwise-skip", convolution((1, 64, 80, 80), 64, groups=64, skip=True), limits=DEPTHWISE),
+    inference("pools-fp16", pools(1, 3, 4, 5), tolerance=1e-9),
+    inference("pools-bf16", pools(1, 3, 4, 5, **BF16), tolerance=1e-9),
+    inference("pools-fp32", pools(1, 3, 4, 5, **FP32), tolerance=1e-9),
+    large("pools", pools(2, 128, 20, 20), tolerance=1e-9, limits=Limits(vectors=["_pool_pyramid"])),
     inference("attention", attention(2, 256, 7, 11, layout="sliced", spread=2, **FP32)),
     inference("attention-one-pixel", attention(1, 128, 1, 1, layout="contiguous")),
-    large("attention-half", attention(2, 256, 20, 20), limits=Limits(tensor_cores=["_head_attention"])),
+    large("attention-half", attention(2, 256, 20, 20), limits=ATTENTION),
+    inference("attention-bf16", attention(1, 128, 3, 5, **BF16)),
+    inference("attention-tf32", attention(1, 128, 3, 5, **FP32), tf32=True),
     inference("decode", levels(2, 37, 1)),
+    inference("decode-fp16", levels(1, 6, 1, torch.float16), tolerance=1e-5),
     inference("decode-one-class", levels(1, 1, 2, torch.bfloat16, "contiguous"), tolerance=1e-5),
     inference(
         "decode-half", levels(4, 80, 20, torch.float16), large=True, limits=Limits(vectors=["_decode"], registers=128)
     ),
 ]
-test_interpreted, test_on_gpu, test_compiled = checks_of(CASES)
+test_emulated, test_on_gpu, test_compiled = checks_of(CASES)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_timed_yet(monkeypatch):
+    """On a GPU, an earlier test's `deploy` may have handed one of these layers to cuDNN."""
+    monkeypatch.setattr(tuning, "_ours_won", {})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(lambda n: convolution((n, 16, 19, 19), 16, skip=True), id="dense"),
+        pytest.param(lambda n: convolution((n, 32, 19, 19), 32, groups=32, skip=True), id="depthwise"),
+        pytest.param(lambda n: convolution((n, 16, 19, 19), 16, groups=2, skip=True), id="epilogue"),
+        pytest.param(lambda n: joined(n, (18, 18), [(16, 2), (8, 1)], 16), id="joined"),
+        pytest.param(lambda n: pools(n, 16, 19, 19), id="pools"),
+        pytest.param(lambda n: attention(n, 128, 19, 19), id="attention"),
+        pytest.param(lambda n: levels(n, 6, 3), id="decode"),
+    ],
+)
+def test_only_another_tile_compiles_anew_for_a_short_batch(make):
+    """One image fills a single multiprocessor, so here every batch gets the same tile."""
+
+    def specialisations(images):
+        with dry_run(processors=1) as launches:
+            launch_only(inference("", make(images)))
+        return set(launches)
+
+    assert specialisations(32) == specialisations(13) == specialisations(1) != set()
 
 
 @on_triton
