@@ -112,6 +112,7 @@ def _operation_cases() -> Iterator[Case]:
     yield Case("pool_pyramid", probes.PoolPyramid, (1, 128, 20, 20))
     yield Case("head_attention", probes.HeadAttention, (1, 256, 20, 20))
     yield Case("decode", probes.Decode, (1, 70, 80, 80))
+    yield Case("deform_wide", partial(_deformable, 512, 3, 1, 512), (1, 512, 10, 10), "training")
 
 
 def cases(device: torch.device) -> list[Case]:
