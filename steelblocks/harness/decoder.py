@@ -57,7 +57,7 @@ def read_picture(path: Path) -> Picture:
     check_file(path, MAX_FILE_MIB)
     try:
         with path.open("rb") as handle:
-            if header := pnm.read_header(handle.read(4096)):
+            if header := pnm.read_header(handle.read(2**16)):
                 _check_size(header.width, header.height)
                 return _picture(pnm.read_pixels(path, header), 1, header.white)
             # OpenImageIO takes only names in UTF-8, and those from an archive may not be.
@@ -107,6 +107,8 @@ def _decode(path: Path, file: "ImageInput") -> Picture:
     pixels = file.read_image(0, 0, 0, 1 if grey else 3, spec.format)
     if "not configured" in (message := file.geterror()):
         raise ValueError(f"its compression, {spec.get('compression')}, is not supported; use LZW or Deflate")
+    if "random access" in message and spec.get("tiff:PhotometricInterpretation") == tiff.CMYK:
+        raise ValueError("CMYK in compressed planes is not supported; save it as RGB")
     # libjpeg gives only its first warning, so after a harmless one a cut shows only in the grey that fills the rest.
     if pixels is None or (message and (not _HARMLESS.search(message) or (pixels[-1, -8:] == 128).all())):
         raise ValueError(_with_cause("it is truncated or damaged", message))

@@ -15,11 +15,14 @@ class Header(NamedTuple):
     height: int
     white: int
     length: int
+    ends_in_crlf: bool
 
 
 def read_header(start: bytes) -> Header | None:
     """None for a file of another format."""
-    return Header._make([*map(int, match.groups()), match.end()]) if (match := _HEADER.match(start)) else None
+    if not (match := _HEADER.match(start)):
+        return None
+    return Header._make([*map(int, match.groups()), match.end(), start.startswith(b"\r\n", match.end() - 1)])
 
 
 def read_pixels(path: Path, header: Header) -> np.ndarray:
@@ -29,7 +32,9 @@ def read_pixels(path: Path, header: Header) -> np.ndarray:
     if header.kind < 4:  # in decimal
         values = np.fromiter(map(int, re.sub(rb"#.*", b"", path.read_bytes()[header.length :]).split()), np.float32)
     else:
-        values = np.fromfile(path, ">u2" if deep else "u1", count, offset=header.length)
+        # One byte ends the header, but Windows programs write two, and only the file's length tells them from a pixel.
+        two = header.ends_in_crlf and path.stat().st_size == header.length + 1 + count * (1 + deep)
+        values = np.fromfile(path, ">u2" if deep else "u1", count, offset=header.length + two)
     if not 0 < count <= len(values) or not 0 < header.white < 2**16:
         raise ValueError("it is truncated or damaged")
     values = (

@@ -11,7 +11,7 @@ from PIL import TiffImagePlugin as tags
 if TYPE_CHECKING:
     from OpenImageIO import ImageSpec
 
-WHITE_IS_ZERO, BLACK_IS_ZERO, RGB, PALETTE = range(4)  # photometric interpretations
+WHITE_IS_ZERO, BLACK_IS_ZERO, RGB, PALETTE, _MASK, CMYK, _YCBCR = range(7)  # photometric interpretations
 _OLD_JPEG, _JPEG = 6, 7  # compressions
 THUMBNAIL = 1  # a bit of the subfile type
 
@@ -19,9 +19,10 @@ THUMBNAIL = 1  # a bit of the subfile type
 def amend(path: Path, spec: "ImageSpec", pixels: np.ndarray, read: Callable[[Path], object]) -> np.ndarray:
     """The pixels as they are stored, with black at 0. `read` raises ValueError for a damaged JPEG file."""
     photometric, compression = spec.get("tiff:PhotometricInterpretation", BLACK_IS_ZERO), spec.get("tiff:Compression")
-    if spec.get("Orientation", 1) > 1 and (
-        photometric > RGB or compression in (_OLD_JPEG, _JPEG)
-    ):  # some come mirrored
+    if photometric > _YCBCR:  # Lab comes with a tint, and a sensor's mosaic as grey
+        raise ValueError("its values are Lab or raw colour; save it as grey or RGB")
+    may_come_mirrored = photometric > RGB or compression in (_OLD_JPEG, _JPEG)
+    if spec.get("Orientation", 1) > 1 and may_come_mirrored:
         raise ValueError("a turned TIFF must be grey or RGB, without JPEG compression; save it upright")
     if compression == _JPEG:
         _check_jpeg_blocks(path, read)

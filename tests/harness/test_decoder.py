@@ -38,6 +38,16 @@ def tiff(values, bits, photometric, planar=False, order="<"):
     return (b"II*\0" if order == "<" else b"MM\0*") + struct.pack(f"{order}I", 8 + len(body)) + body + table + bytes(4)
 
 
+def png(values, bits, colour_type, **chunks):
+    values = np.atleast_3d(values).astype(np.uint16)
+    rows = np.packbits((values[..., None] >> np.arange(bits)[::-1] & 1).reshape(HEIGHT, -1), axis=1)
+    header = struct.pack(">IIBB3x", WIDTH, HEIGHT, bits, colour_type)
+    chunks = {"IHDR": header, **chunks, "IDAT": zlib.compress(np.pad(rows, ((0, 0), (1, 0))).tobytes()), "IEND": b""}
+    bodies = [name.encode() + content for name, content in chunks.items()]
+    framed = [struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body)) for body in bodies]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
 def levels(path):
     found = read_picture(path)
     return found.pixels / (found.stated_white or 65535)
@@ -75,6 +85,34 @@ def test_tiffs_of_several_samples(tmp_path, bits, planar, photometric):
     np.testing.assert_allclose(levels(path), (GREY if photometric == 1 else COLOUR) / 255, atol=2e-5)
 
 
+@pytest.mark.parametrize("bits", [1, 2, 4, 8, 16])
+@pytest.mark.parametrize("chunks", [{}, {"gAMA": struct.pack(">I", 100_000)}, {"tRNS": bytes(2)}], ids=str)
+def test_grey_pngs_have_the_levels_that_they_store(tmp_path, bits, chunks):
+    values = (GREY / 255 * (2**bits - 1)).round()
+    path = put(tmp_path / "a.png", png(values, bits, 0, **chunks))
+    np.testing.assert_allclose(levels(path), values / (2**bits - 1), atol=1e-9)
+
+
+@pytest.mark.parametrize("colour_type", [2, 4, 6], ids=["RGB", "grey and alpha", "RGBA"])
+def test_16_bit_pngs_of_several_samples(tmp_path, colour_type):
+    values = (GREY if colour_type == 4 else COLOUR).astype(np.uint16) * 251
+    stored = values if colour_type == 2 else np.dstack([values, GREY])
+    np.testing.assert_array_equal(read_image(put(tmp_path / "a.png", png(stored, 16, colour_type))), values)
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4, 8])
+def test_a_pngs_palette_is_applied_and_its_transparency_is_not(tmp_path, bits):
+    palette, indices = COLOUR.reshape(-1, 3)[: 2**bits], GREY >> 8 - bits
+    path = put(tmp_path / "a.png", png(indices, bits, 3, PLTE=palette.tobytes(), tRNS=b"\0\x80"))
+    np.testing.assert_array_equal(read_image(path), palette[indices])
+
+
+@pytest.mark.parametrize("suffix", [".pbm", ".bmp"])
+def test_pictures_of_one_bit(tmp_path, suffix):
+    marks = GREY[:, :77] > 40
+    np.testing.assert_array_equal(read_image(put(tmp_path / f"a{suffix}", marks)), marks * 255)
+
+
 @pytest.mark.parametrize("white", [15, 255, 1000, 4095, 65535])
 @pytest.mark.parametrize("kind", ["P2", "P5", "P6"])
 def test_a_pnm_states_its_white(tmp_path, white, kind):
@@ -82,6 +120,14 @@ def test_a_pnm_states_its_white(tmp_path, white, kind):
     body = " ".join(map(str, values.flat)).encode() + b"\n" if kind == "P2" else values.tobytes()
     path = put(tmp_path / "a.pnm", f"{kind}\n# 7 9\n{WIDTH} {HEIGHT}\n{white}\n".encode() + body)
     np.testing.assert_allclose(levels(path), values / white, atol=1e-9)
+
+
+@pytest.mark.parametrize("end", [b"\r", b"\r\n"])
+def test_a_pgm_with_windows_line_ends(tmp_path, end):
+    values = (GREY * np.uint16(16)).astype(">u2")
+    values[0, 0] = ord("\n") * 256
+    path = put(tmp_path / "a.pgm", f"P5\r\n{WIDTH} {HEIGHT}\r\n4095".encode() + end + values.tobytes())
+    np.testing.assert_array_equal(read_image(path), values)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif", ".pgm"])
@@ -136,6 +182,8 @@ def test_what_has_no_one_right_reading_is_refused(tmp_path):
         read_image(put(tmp_path / "float.tif", np.ones((4, 4), np.float32)))
     with pytest.raises(ValueError, match="several pages"):
         read_image(saved(tmp_path / "pages.tif", GREY, save_all=True, append_images=[Image.fromarray(GREY)]))
+    with pytest.raises(ValueError, match="Lab or raw"):
+        read_image(put(tmp_path / "lab.tif", tiff(COLOUR, 8, 8)))
     with pytest.raises(ValueError, match="save it upright"):
         read_image(saved(tmp_path / "turned.tif", GREY, compression="jpeg", tiffinfo={274: 3}))
 
