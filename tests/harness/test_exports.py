@@ -8,7 +8,18 @@ import numpy as np
 import pytest
 
 from steelblocks.harness.data import read_dataset
-from tests.harness.sets import HEIGHT, WIDTH, coco_content, contents, expected, picture, put, voc_text, write_set
+from tests.harness.sets import (
+    HEIGHT,
+    WIDTH,
+    boxes_of,
+    coco_content,
+    contents,
+    expected,
+    picture,
+    put,
+    voc_text,
+    write_set,
+)
 
 BOX = ("pit", 30, 12, 50, 52)
 SIZE = f'width="{WIDTH}" height="{HEIGHT}"'
@@ -225,3 +236,18 @@ def test_the_white_level_is_the_sensors(tmp_path, levels, stored, white):
     for index, level in enumerate(levels):
         put(tmp_path / f"{index}.png", np.full((8, 8), level, np.uint16))
     assert read_dataset(tmp_path, "clean").white_level(stored) == white
+
+
+@pytest.mark.parametrize("name", [" a b.png ", "a\xa0b.png", "a b.png\0\0"])
+def test_a_padded_name_finds_its_image_and_a_bad_size_costs_only_its_own(tmp_path, name):
+    content = coco_content({name: picture(0)[1], "c.png": picture(1)[1]})
+    content["images"][1]["width"] = "n/a"
+    for seed, file in enumerate(("a b.png", "c.png")):
+        put(tmp_path / file, picture(seed)[0])
+    dataset = read_dataset(put(tmp_path / "labels.json", json.dumps(content)), "clean")
+    assert {sample.path.name: boxes_of(dataset, sample) for sample in dataset.samples} == {"a b.png": picture(0)[1]}
+    assert "its width is 'n/a'" in dataset.problems[0].detail
+    content["images"][1]["file_name"] = None
+    for text, cause in ((json.dumps(content), "image 1 has no file_name"), ("", "not valid JSON")):
+        with pytest.raises(ValueError, match=cause):
+            read_dataset(put(tmp_path / "labels.json", text))

@@ -23,10 +23,13 @@ def read_coco(path: Path, content: dict[str, Any], problems: list[Problem]) -> L
     names = {key: class_name(categories[key].get("name"), f"category {key}") for key in order}
     annotations = {}
     for key, image in _by_id(content["images"], "images").items():
-        file = PureWindowsPath(image["file_name"])
-        width, height = (number(image.get(side) or 0, f"the {side} of image {key}") for side in ("width", "height"))
+        if not (isinstance(name := image.get("file_name"), str) and (file := PureWindowsPath(name)).name):
+            raise ValueError(f"image {key} has no file_name")
         hints = [*reversed(file.parts), *split_words(path.stem)]
-        annotations[key] = Annotation(path, [file.name], hints, (width, height), subset=path.stem)
+        annotations[key] = Annotation(path, [file.name], hints, subset=path.stem)
+        with annotations[key].reading(f"image {key}"):
+            width, height = (number(image.get(side) or 0, f"its {side}") for side in ("width", "height"))
+            annotations[key].size = width, height
     # CVAT, which adds `attributes`, calls every mask a crowd. Nor is a class all crowds.
     crowded = [entry.get("iscrowd") in (1, "1") and "attributes" not in entry for entry in content["annotations"]]
     entries = list(zip(content["annotations"], crowded, strict=True))

@@ -23,7 +23,9 @@ def read_document(path: Path, problems: list[Problem]) -> Labels | None:
     content = read_bytes(path, MAX_MIB[suffix := path.suffix.lower()])
     try:
         return _read_xml(path, content) if suffix == ".xml" else _read_json(path, content, problems)
-    except (*MALFORMED, ElementTree.ParseError, RecursionError) as error:
+    except (json.JSONDecodeError, ElementTree.ParseError) as error:
+        raise ValueError(f"it is not valid {suffix[1:].upper()} ({error})") from error
+    except (*MALFORMED, RecursionError) as error:
         raise ValueError(cause_of(error)) from error
 
 

@@ -53,10 +53,11 @@ class ImageIndex:
         """A label's name for its image, or the nearest that an image has.
 
         Converters write `a.png.txt`. Label Studio writes names as in a URL, and puts a hash before an upload's.
+        Tables pad a name.
         """
         if stem(name) in self.named:
             return name
-        plain = unquote(name).rpartition("?d=")[2].rpartition("/")[2]
+        plain = unquote(name).rpartition("?d=")[2].rpartition("/")[2].replace("\xa0", " ").strip(" \t\r\n\0")
         names = [plain, re.sub("^[0-9a-f]{8}(-|__)", "", plain)]
         return next((each for each in (*names, *map(stem, (name, *names))) if stem(each) in self.named), name)
 
