@@ -1,7 +1,7 @@
 """Write a checkpoint's detector as ONNX, or as a compact checkpoint, checked against the original.
 
 FILE.onnx takes any batch size, and any height and width divisible by 32. Its metadata holds the class names and the
-preprocessing. FILE.safetensors is a checkpoint with its filters in half precision, and no record of its training.
+preprocessing. FILE.safetensors is a checkpoint with its filters in half precision, and no history of its run.
 """
 
 import argparse

@@ -2,7 +2,11 @@ import json
 import shutil
 
 import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
+from steelblocks.weights import FILE
 from tests.cli.commands import command
 from tests.harness.sets import put, voc_text
 
@@ -51,3 +55,20 @@ def test_a_hot_pixel_changes_no_score_and_the_white_level_does(tmp_path, capsys)
     image[0, 0] = 65535
     put(tmp_path / "a.png", image)
     assert scores(capsys, *words)["map50"] == before > scores(capsys, *words, "--white-level 65535")["map50"]
+
+
+def test_a_checkpoint_of_release_0_1_scores_as_it_did_there(tmp_path, capsys):
+    with safe_open(FILE, "pt") as file:
+        description = json.loads(file.metadata()["steelblocks"])
+    del description["trained_on"]
+    save_file(load_file(FILE), older := tmp_path / "older.safetensors", {"steelblocks": json.dumps(description)})
+    rng, root = np.random.default_rng(0), tmp_path / "data"
+    for index in range(20):
+        image, x, margin = rng.normal(80, 2, (200, 200)), 20 + 8 * index, 3 + index % 7
+        image[20:185, x : x + 5] += 15 + 4 * index
+        put(root / f"{index}.png", image.astype(np.uint8))
+        put(root / f"{index}.xml", voc_text([("scratches", x - margin, 17, x + 5 + margin, 188)], (200, 200)))
+    for split, expected in (("val", [2, 1, 0.9, 0]), ("all", [20, 0.99773, 0.47062, 0.33834])):
+        summary = scores(capsys, root, "--weights", older, "--split", split)
+        found = [summary[key] for key in ("images", "precision", "map50_95", "threshold")]
+        assert found == pytest.approx(expected, abs=1e-4)
