@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     if not checkpoint.trained_on:
         console.say(f"{args.weights} does not say which images it was trained on, so none can be left out")
     if weights.locate(args.weights) == weights.FILE:
-        console.say(f"{weights.NAME} was trained on four fifths of NEU-DET, and knows them unless they were resaved")
+        console.say(f"{weights.NAME} was trained on four fifths of NEU-DET, and knows those images")
     keep_freed_memory()
     summary = evaluate(checkpoint, dataset, args.split, device, args.plots)
     if args.json:

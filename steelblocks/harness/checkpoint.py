@@ -32,7 +32,7 @@ class Checkpoint:
         nms_iou: The overlap at which a box suppresses a weaker one of its class.
         training: What `train` keeps about its run, as JSON.
         training_tensors: What `train` needs to resume.
-        trained_on: The digests of the images that it has learnt from, in any run.
+        trained_on: The digests and likenesses of the images that it has learnt from, in any run.
     """
 
     model: Detector

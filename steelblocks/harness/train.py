@@ -16,7 +16,7 @@ from steelblocks.harness import console
 from steelblocks.harness.batches import Batch, TrainingBatches
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from steelblocks.harness.data import Dataset, read_dataset
-from steelblocks.harness.data.seen import hold_out, keys, trained_on
+from steelblocks.harness.data.seen import hold_out, keys_and_likenesses, trained_on
 from steelblocks.harness.detect import Finder
 from steelblocks.harness.evaluate import detect_all
 from steelblocks.harness.files import write_json
@@ -85,7 +85,7 @@ def train(
             raise ValueError(f"the {split} split has no boxes")
 
     start = last or first_checkpoint(dataset, settings, recipe, source)
-    start.trained_on = seen | keys(dataset.splits["train"])
+    start.trained_on = seen | keys_and_likenesses(dataset)
     record = record or {
         "data": os.path.abspath(data),
         "split": fingerprint,

@@ -11,7 +11,7 @@ import safetensors.torch
 
 from steelblocks.harness.checkpoint import read_checkpoint
 from steelblocks.harness.data import read_dataset
-from steelblocks.harness.data.seen import keys
+from steelblocks.harness.data.seen import keys_and_likenesses
 from steelblocks.harness.learner import Learner
 from tests.cli.commands import SMALL, command
 from tests.harness.sets import put, write_set
@@ -175,4 +175,4 @@ def test_an_interrupted_run_of_release_0_1_ends_as_it_did_there(tmp_path, no_plo
     losses = [last.training["history"][3][f"{term}_loss"] for term in ("box", "class", "dfl")]
     assert losses == pytest.approx([0.147066, 116.007, 0.0838403], rel=1e-3)
     assert last.model.model[23].cv3[0][2].bias.tolist() == pytest.approx([4.66603e-06, 7.81151e-07], rel=1e-3)
-    assert last.trained_on == keys(read_dataset(tmp_path / "data").splits["train"])
+    assert last.trained_on == keys_and_likenesses(read_dataset(tmp_path / "data"))

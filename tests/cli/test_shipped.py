@@ -7,19 +7,22 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import steelblocks
 from steelblocks import weights
 from steelblocks.cli import main
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from tests.harness.sets import write_set
+from steelblocks.harness.data import read_dataset
+from steelblocks.harness.data.seen import unseen
+from tests.harness.sets import put, voc_text, write_set
 
 
 def test_the_file_is_small_and_holds_nothing_of_its_run():
     shipped = read_checkpoint("neu-det", training_tensors=True)
     assert weights.FILE.stat().st_size <= 8_000_000
     assert shipped.classes == ["crazing", "inclusion", "patches", "pitted_surface", "rolled-in_scale", "scratches"]
-    assert len(shipped.trained_on) == 1439  # of 1,440 files, two of which are one picture
+    assert sum(len(key) == 16 for key in shipped.trained_on) == 1439  # of 1,440 files, two of which are one picture
     assert (shipped.training, shipped.training_tensors) == ({}, {})
 
 
@@ -59,3 +62,13 @@ def test_it_scores_what_its_card_says(real_data, capsys):
     scores = json.loads(output.out)
     assert scores["images"] == 180
     assert (scores["map50"], scores["map50_95"]) == pytest.approx([*map(float, row)], abs=0.002)
+
+
+def test_it_knows_its_images_as_roboflow_saves_them(real_data, tmp_path):
+    splits = read_dataset(real_data / "NEU-DET").splits
+    for name in ("train", "val"):
+        for index, sample in enumerate(splits[name][:: len(splits[name]) // 30]):
+            put(tmp_path / f"{name}{index}.xml", voc_text([]))
+            Image.open(sample.path).resize((416, 416)).save(tmp_path / f"{name}{index}.jpg", quality=75)
+    fresh = unseen(read_dataset(tmp_path).samples, read_checkpoint("neu-det").trained_on)
+    assert {sample.path.stem for sample in fresh} == {f"val{index}" for index in range(30)}

@@ -205,7 +205,7 @@ def test_fine_tuning_validates_on_no_image_of_an_earlier_run(tmp_path, finished,
     assert command("train", data, "--out", out, "--weights", finished / "best.safetensors", options) == 0
     assert json.loads((out / "split.json").read_text())["val"] == ["images/val/6.png", "images/val/7.png"]
     tuned = read_checkpoint(out / "best.safetensors")
-    assert (len(tuned.trained_on), tuned.pixel_max) == (7, 1023)
+    assert (sum(len(key) == 16 for key in tuned.trained_on), tuned.pixel_max) == (7, 1023)
     assert tuned.trained_on > read_checkpoint(finished / "best.safetensors").trained_on
     assert command("train", data, "--out", out, "--resume --device cpu") == 0
     fails("started with unlabelled clean", "train", data, "--out", out, "--resume --unlabelled skip")

@@ -1,9 +1,11 @@
 import json
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from steelblocks.harness.data import read_dataset
-from steelblocks.harness.data.seen import hold_out, keys, trained_on
+from steelblocks.harness.data.seen import hold_out, keys, keys_and_likenesses, trained_on, unseen
 from tests.harness.sets import picture, put, voc_text, write_set
 
 
@@ -51,3 +53,31 @@ def test_an_older_checkpoint_is_traced_through_its_run_folder(tmp_path):
     assert trained_on(frozenset(), file) == both
     assert trained_on(frozenset(), file, read_dataset(root.rename(tmp_path / "moved"))) == both
     assert trained_on(frozenset("a"), file) == {"a"}
+
+
+def clean_set(root, pictures):
+    for name, pixels in pictures.items():
+        put(root / name, pixels)
+    return read_dataset(root, "clean")
+
+
+def test_a_copy_is_known_after_resizing_and_compression(tmp_path):
+    seen = keys_and_likenesses(read_dataset(write_set(tmp_path / "data")))
+    copies = {f"{i}.jpg": np.array(Image.fromarray(picture(i)[0]).convert("RGB").resize((416, 416))) for i in range(8)}
+    copies["deep.png"] = picture(0)[0].astype(np.uint16) * 16
+    assert [sample.path.stem for sample in unseen(clean_set(tmp_path / "copy", copies).samples, seen)] == ["6", "7"]
+
+
+def test_pictures_that_only_look_alike_are_not_taken_for_copies(tmp_path):
+    """Views of one part with a defect each; frames with one mark and their own grain; and drawings without grain."""
+    rng, pictures = np.random.default_rng(0), {}
+    for index in range(12):
+        kinds = {"part": picture(0)[0], "frame": rng.normal(80, 1, (200, 200)), "drawing": np.full((90, 70), index + 9)}
+        for kind, pixels in kinds.items():
+            pixels[10:50, (index if kind == "part" else 0) + 30] = 200
+            pictures[f"{kind}{index}.png"] = pixels.round().astype(np.uint8)
+    earlier = {name: pictures.pop(name) for name in [*pictures][:18] if name[0] != "d" or name == "drawing0.png"}
+    dataset = clean_set(tmp_path / "earlier", earlier)
+    dataset.splits["train"] = dataset.samples
+    later = clean_set(tmp_path / "later", pictures).samples
+    assert unseen(later, keys_and_likenesses(dataset)) == later

@@ -39,6 +39,7 @@ class Sample:
         digest: A hash of the pixels.
         white_level: As `Picture.white_level` gives it for this image alone.
         crowds: The indices of boxes that hold many objects. They are trained on, and are ignored in scoring.
+        likeness: As `likeness_of` gives it.
     """
 
     path: Path
@@ -49,6 +50,7 @@ class Sample:
     digest: bytes
     white_level: int
     crowds: tuple[int, ...] = ()
+    likeness: bytes = b""
 
 
 @dataclass

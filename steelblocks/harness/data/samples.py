@@ -7,6 +7,7 @@ import numpy as np
 
 from steelblocks.harness.data.annotation import MAX_BOXES, Annotation
 from steelblocks.harness.data.dataset import Problem, Sample, digest_of
+from steelblocks.harness.data.likeness import likeness_of
 from steelblocks.harness.decoder import read_picture
 
 _ROUNDING = 1e-3  # of a side: a box may pass the edge by this much without a report
@@ -64,7 +65,8 @@ def make_sample(path: Path, annotation: Annotation, labels: Mapping[str, int]) -
     rows = np.array(list(kept), np.float32).reshape(-1, 5)
     crowds = tuple(index for index, crowd in enumerate(kept.values()) if crowd)
     labelled = rows[:, 1:], rows[:, 0].astype(np.int64)
-    return Sample(path, width, height, *labelled, digest_of(picture.pixels), picture.white_level(), crowds), problems
+    digest, likeness = digest_of(picture.pixels), likeness_of(picture.pixels)
+    return Sample(path, width, height, *labelled, digest, picture.white_level(), crowds, likeness), problems
 
 
 def _widen(low: float, high: float, pixel: float) -> tuple[float, float]:

@@ -4,22 +4,42 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable, Set
 from dataclasses import replace
 from pathlib import Path
 
 from steelblocks.harness.checkpoint import read_checkpoint
 from steelblocks.harness.data.dataset import Dataset, Problem, Sample, digest_of, key_of
+from steelblocks.harness.data.likeness import count_alike
 from steelblocks.harness.data.splits import family, set_aside
 from steelblocks.harness.images import read_image
+
+MAX_COMPARED = 100_000  # pictures, as each likeness is held against every other
+_LIKENESS = re.compile("[0-9a-f]{64}")  # a digest's key is shorter
 
 
 def keys(samples: Iterable[Sample]) -> frozenset[str]:
     return frozenset(key_of(sample.digest) for sample in samples)
 
 
+def keys_and_likenesses(dataset: Dataset) -> frozenset[str]:
+    """Of the training images, for a checkpoint to store.
+
+    A likeness is left out if it fits another picture of the set, as with views of one part from a fixed camera.
+    """
+    trained, pictures = keys(dataset.splits["train"]), {key_of(s.digest): s.likeness for s in dataset.samples}
+    own = [pictures[key] for key in trained] if len(pictures) <= MAX_COMPARED else []
+    counts = count_alike(own, [*pictures.values()])
+    return trained | {likeness.hex() for likeness, count in zip(own, counts, strict=True) if count == 1}
+
+
 def unseen(samples: Iterable[Sample], seen: Set[str]) -> list[Sample]:
-    return [sample for sample in samples if key_of(sample.digest) not in seen]
+    """Those that are neither a picture that was `seen` nor a copy of one."""
+    rest = [sample for sample in samples if key_of(sample.digest) not in seen]
+    likenesses = [bytes.fromhex(key) for key in seen if _LIKENESS.fullmatch(key)]
+    counts = count_alike([sample.likeness for sample in rest], likenesses)
+    return [sample for sample, count in zip(rest, counts, strict=True) if not count]
 
 
 def refill(dataset: Dataset, seen: Set[str]) -> dict[str, list[Sample]]:
