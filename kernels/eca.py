@@ -1,6 +1,7 @@
-"""ECA on tiles of pixels × channels: one sweep for each image's sums, and one that scales its channels.
+"""ECA on tiles of pixels × channels. Each way takes one sweep for each image's sums, and one that scales its channels.
 
-Programs write partial sums, which a small launch adds in a fixed order and turns into the gates.
+Between them a small launch adds the programs' partial sums in a fixed order, and turns them into the gates, or into
+the offsets: what the gates' gradient adds to that of every pixel of a channel.
 """
 
 from collections.abc import Sequence
@@ -11,110 +12,158 @@ import triton.language as tl
 from torch import Tensor
 
 from steelblocks.layout import empty_map
-from steelblocks.ops.eca import through_gates
 
 from .activation import sigmoid
-from .launch import block_size, cdiv, processors
-from .tiles import WARPS, Tiling, load, locate, program_share, store, tile_maps, tiles_in, view_of
+from .launch import Launch, block_size, cdiv, kernel, processors
+from .statistics import merge_sums, sum_parts_into
+from .tiles import WARPS, load, load_row, locate, program_share, store, tile_maps, tiles_in, zeros_over
+
+_BLOCK = tl.constexpr(16)  # the channels of one image that a program of the small launches takes
 
 
-@triton.jit
-def _channel_sums(first, second, partials, bands, pixels: tl.int64, TILE: tl.constexpr):
+@kernel
+def _eca_sums(first, second, partials, bands: tl.int32, pixels: tl.int64, TILE: tl.constexpr):
     """Σ first, or Σ first·second. A part is every `bands`-th tile of one image."""
     part, _, channel = program_share(TILE)
-    total = tl.zeros(locate(part, channel, pixels, TILE).mask.shape, tl.float32)
-    tile = part % bands
-    while tile < tiles_in(pixels, TILE):
-        place = locate(part // bands * tiles_in(pixels, TILE) + tile, channel, pixels, TILE)
+    tiles, total = tiles_in(pixels, TILE), zeros_over(tl.arange(0, TILE.pixels), channel)
+    for tile in tl.range(part % bands, tiles, bands, num_stages=3):
+        place = locate(part // bands * tiles + tile, channel, pixels, TILE)
         values = load(first, place)
         if second is not None:
             values *= load(second, place)
         total += values
-        tile += bands
     tl.store(partials + part.to(tl.int64) * TILE.map_channels + channel, tl.sum(total, 0), channel < TILE.map_channels)
 
 
+@kernel
+def _eca_scale(result, source, gates, offsets, pixels: tl.int64, TILE: tl.constexpr):
+    tile, _, channel = program_share(TILE)
+    place = locate(tile, channel, pixels, TILE)
+    row = place.image * TILE.map_channels
+    values = load(source, place) * load_row(gates + row, channel, TILE.map_channels)[None, :]
+    if offsets is not None:
+        values += load_row(offsets + row, channel, TILE.map_channels)[None, :]
+    store(result, place, values)
+
+
 @triton.jit
-def _channel_gates(
-    partials, weight, means, gates, bands, per_pixel, CHANNELS: tl.constexpr, SIZE: tl.constexpr, TAPS: tl.constexpr
+def _neighbour_sums(partials, parts, channel, shift, CHANNELS: tl.constexpr, SIZE: tl.constexpr):
+    """For each tap and channel, the channel `shift` away and this image's sum there. A missing one is CHANNELS."""
+    neighbour = channel[None, :] + shift[:, None]
+    neighbour = tl.where((tl.abs(shift) <= SIZE // 2)[:, None] & (neighbour >= 0), neighbour, CHANNELS)
+    partials += tl.program_id(0).to(tl.int64) * parts * CHANNELS
+    return neighbour, tl.reshape(merge_sums(partials, parts, CHANNELS, tl.ravel(neighbour), CHANNELS), neighbour.shape)
+
+
+@kernel
+def _eca_gates(
+    partials,
+    weight,
+    means,
+    gates,
+    parts: tl.int32,
+    per_pixel,
+    CHANNELS: tl.constexpr,
+    SIZE: tl.constexpr,
+    TAPS: tl.constexpr,
 ):
-    """A program takes 16 channels of one image, and adds up their neighbours' sums itself."""
-    image = tl.program_id(0).to(tl.int64)
-    channel, tap = tl.program_id(1) * 16 + tl.arange(0, 16), tl.arange(0, TAPS)
-    neighbour = channel[None, :] + tap[:, None] - SIZE // 2
-    exists = (tap < SIZE)[:, None] & (neighbour >= 0) & (neighbour < CHANNELS)
-    total = tl.zeros((64, TAPS, 16), tl.float32)
-    start = 0
-    while start < bands:
-        band = start + tl.arange(0, 64)[:, None, None]
-        total += tl.load(
-            partials + (image * bands + band) * CHANNELS + neighbour[None], (band < bands) & exists[None], 0.0
-        )
-        start += 64
-    around = tl.sum(total, 0) * per_pixel
-    at = image * CHANNELS + channel
+    channel, tap = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK), tl.arange(0, TAPS)
+    _, sums = _neighbour_sums(partials, parts, channel, tap - SIZE // 2, CHANNELS, SIZE)
+    at, around = tl.program_id(0).to(tl.int64) * CHANNELS + channel, sums * per_pixel
     tl.store(means + at, tl.sum(tl.where((tap == SIZE // 2)[:, None], around, 0.0), 0), channel < CHANNELS)
     if weight is None:
         tl.store(gates + at, 1.0, channel < CHANNELS)
     else:
-        weights = tl.load(weight + tap, tap < SIZE, 0.0).to(tl.float32)
-        tl.store(gates + at, sigmoid(tl.sum(around * weights[:, None], 0)), channel < CHANNELS)
+        tl.store(gates + at, sigmoid(tl.sum(around * load_row(weight, tap, SIZE)[:, None], 0)), channel < CHANNELS)
 
 
-@triton.jit
-def _scale_channels(result, source, gates, offsets, pixels: tl.int64, TILE: tl.constexpr):
-    tile, _, channel = program_share(TILE)
-    place = locate(tile, channel, pixels, TILE)
-    at = place.image * TILE.map_channels + channel
-    values = load(source, place) * tl.load(gates + at, channel < TILE.map_channels, 0.0)[None, :]
-    if offsets is not None:
-        values += tl.load(offsets + at, channel < TILE.map_channels, 0.0)[None, :]
-    store(result, place, values)
+@kernel
+def _eca_offsets(
+    partials,
+    weight,
+    means,
+    gates,
+    offsets,
+    weight_partials,
+    parts: tl.int32,
+    per_pixel,
+    CHANNELS: tl.constexpr,
+    SIZE: tl.constexpr,
+    TAPS: tl.constexpr,
+):
+    """A mean's neighbours, in the reverse order, are the gates that it reaches."""
+    channel, tap = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK), tl.arange(0, TAPS)
+    reached, grad_gate = _neighbour_sums(partials, parts, channel, SIZE // 2 - tap, CHANNELS, SIZE)
+    image = tl.program_id(0).to(tl.int64)
+    gate = load_row(gates + image * CHANNELS, reached, CHANNELS)
+    grad_logit = grad_gate * gate * (1.0 - gate)
+    grad_mean = tl.sum(grad_logit * load_row(weight, tap, SIZE)[:, None], 0)
+    tl.store(offsets + image * CHANNELS + channel, grad_mean * per_pixel, channel < CHANNELS)
+    grad_weight = tl.sum(grad_logit * load_row(means + image * CHANNELS, channel, CHANNELS)[None, :], 1)
+    tl.store(weight_partials + (image * tl.num_programs(1) + tl.program_id(1)) * SIZE + tap, grad_weight, tap < SIZE)
 
 
-def pool(partials: Tensor, weight: Tensor | None, area: int) -> Tensor:
-    """The 2×N×C means and gates, from N×bands×C sums over `area` pixels in all. Without a weight the gates are 1."""
-    images, bands, channels = partials.shape
-    pooled = partials.new_empty((2, images, channels))
-    size = 1 if weight is None else weight.numel()
-    _channel_gates[images, cdiv(channels, 16)](
-        partials, weight, *pooled, bands, 1 / area, channels, size, block_size(size), num_warps=8
-    )
-    return pooled
+class Gates:
+    """The small launches, for one kind of call. `partials` has the same number of rows of C sums for each image."""
 
+    def __init__(self, images: int, channels: int, area: int, weight: Tensor | None) -> None:
+        self.grid, size = (images, cdiv(channels, _BLOCK.value)), 1 if weight is None else weight.numel()
+        last = 1 / area, channels, size, block_size(size)
+        self._gates = Launch(_eca_gates, self.grid, *last, num_warps=8)
+        self._offsets = Launch(_eca_offsets, self.grid, *last, num_warps=8)
 
-def _tiling(like: Tensor) -> Tiling:
-    """One image's, so that no tile spans two. `locate` still takes the tiles of the images after it."""
-    return tile_maps([like[:1]], 4096, by_image=True)[0]
+    def forward(self, partials: Tensor, weight: Tensor | None, means: Tensor, gates: Tensor) -> None:
+        """Fills the N×C `means` and `gates`, from the sums of the pixels. Without a weight the gates are 1."""
+        self._gates(
+            partials, weight if weight is None else weight.contiguous(), means, gates, len(partials) // len(means)
+        )
+
+    def backward(self, partials: Tensor, weight: Tensor, means: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+        """The offsets and the weight's gradient, from the partial gradients of the gates."""
+        offsets, grad_weight = torch.empty_like(gates), torch.empty_like(weight)
+        weight_partials = gates.new_empty((self.grid[0] * self.grid[1], weight.numel()))
+        self._offsets(
+            partials, weight.contiguous(), means, gates, offsets, weight_partials, len(partials) // len(means)
+        )
+        sum_parts_into(weight_partials, [grad_weight])
+        return offsets, grad_weight
 
 
 def _partial_sums(first: Tensor, second: Tensor | None) -> Tensor:
-    tiling, views = _tiling(first), [None if x is None else view_of(x) for x in (first, second)]
-    images, channels = first.shape[:2]
-    bands = min(cdiv(4 * processors(first.device), images * tiling.tile.channel_blocks), tiling.tiles)
-    partials = first.new_empty((images, bands, channels), dtype=torch.float32)
-    grid = (images * bands * tiling.tile.channel_blocks,)
-    _channel_sums[grid](*views, partials, bands, tiling.pixels, tiling.tile, num_warps=WARPS)
+    (tiling, views), (images, channels, _, _) = tile_maps((first, second), 4096, by_image=True), first.shape
+    blocks = images * tiling.tile.channel_blocks
+    bands = min(cdiv(4 * processors(first.device), blocks), tiling.tiles // images)
+    partials = first.new_empty((images * bands, channels), dtype=torch.float32)
+    _eca_sums[(blocks * bands,)](*views, partials, bands, tiling.pixels, tiling.tile, num_warps=WARPS)
     return partials
 
 
 def _scaled(source: Tensor, gates: Tensor, offsets: Tensor | None, like: Tensor) -> Tensor:
     result = empty_map(like, *like.shape)
-    tiling, views = _tiling(result), (view_of(result), view_of(source))
-    _scale_channels[(len(like) * tiling.grid[0],)](*views, gates, offsets, tiling.pixels, tiling.tile, num_warps=WARPS)
+    tiling, views = tile_maps((result, source), 4096, by_image=True)
+    _eca_scale[tiling.grid](*views, gates, offsets, tiling.pixels, tiling.tile, num_warps=WARPS)
     return result
 
 
+def _gates_of(input: Tensor, weight: Tensor) -> Gates:
+    images, channels, height, width = input.shape
+    return Gates(images, channels, height * width, weight)
+
+
+def saved(input: Tensor, weight: Tensor) -> list[Tensor]:
+    """The means and the gates."""
+    return [input.new_empty(input.shape[:2], dtype=torch.float32) for _ in range(2)]
+
+
 def forward(input: Tensor, weight: Tensor) -> list[Tensor]:
-    pooled = pool(_partial_sums(input, None), weight.contiguous(), input.shape[2] * input.shape[3])
-    return [_scaled(input, pooled[1], None, input), pooled]
+    means, gates = saved(input, weight)
+    _gates_of(input, weight).forward(_partial_sums(input, None), weight, means, gates)
+    return [_scaled(input, gates, None, input), means, gates]
 
 
 def backward(
-    grad: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], input: Tensor, weight: Tensor
+    grad_output: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], input: Tensor, weight: Tensor
 ) -> list[Tensor | None]:
-    (pooled,) = extras
-    gate_grad = _partial_sums(input, grad).sum(1)
-    offsets, weight_grad = through_gates(gate_grad, pooled, weight.float(), input.shape[2] * input.shape[3])
-    input_grad = _scaled(grad, pooled[1], offsets.contiguous(), input) if needs[0] else None
-    return [input_grad, weight_grad if needs[1] else None]
+    (means, gates), (needs_input, needs_weight) = extras, needs
+    offsets, grad_weight = _gates_of(input, weight).backward(_partial_sums(input, grad_output), weight, means, gates)
+    return [_scaled(grad_output, gates, offsets, input) if needs_input else None, grad_weight if needs_weight else None]

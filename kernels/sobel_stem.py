@@ -1,8 +1,13 @@
-"""The Sobel stem's passes in Triton: the launches of stem_forward.py and stem_backward.py."""
+"""The Sobel stem in Triton: the launches of stem_weights.py, stem_forward.py and stem_backward.py.
+
+Nothing at full resolution is saved, so every pass works the features out again from the image. A BatchNorm on batch
+statistics needs sums over the whole batch before anything can go through it, either way, and that sets the passes.
+"""
 
 import functools
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,124 +15,237 @@ import triton.language as tl
 from torch import Tensor
 
 from steelblocks.layout import empty_map, is_channels_last
-from steelblocks.ops.sobel_stem import operation
-from steelblocks.ops.stem_passes import Stem
-from steelblocks.ops.track import Running, update
+from steelblocks.ops.sobel_stem import Weights, needs_branches, result_shape, unpack
+from steelblocks.ops.track import Running
 
+from .batch_norm import norm_of
 from .dot import conv_precision
-from .eca import pool
-from .launch import block_size, cdiv, processors
-from .statistics import empty_moments, finish_moments, sum_parts
-from .stem_backward import stem_branch_gradient, stem_reduction_sums
+from .eca import Gates
+from .launch import Launch, block_size, cdiv, planned, processors
+from .statistics import empty_moments, sum_parts
+from .stem_backward import stem_branch_backward, stem_reduce_backward
 from .stem_forward import stem_features, stem_moments, stem_result
-from .stem_tiles import Arguments, Sizes
-
-# For each block of channels: the pixels in a tile and the warps in a program, forward and then backward.
-_LAUNCHES = {16: ((32, 1), (32, 1)), 32: ((64, 4), (64, 4)), 64: ((64, 4), (32, 8)), 128: ((32, 4), (32, 8))}
-
-
-@functools.cache
-def _plan(in_channels: int, channels: int, norms: int, precision: str, backward: bool) -> tuple[Sizes, int]:
-    edges, taps = 2 * in_channels, 9 * in_channels
-    hidden, block = edges + channels // 2, block_size(channels, 16)
-    pixels, warps = _LAUNCHES[block][backward]
-    blocks = block_size(taps, 16), block_size(hidden + 1, 16), block, min(block, 32)
-    return Sizes(edges, taps, hidden, channels, norms, *blocks, pixels, precision), warps
-
-
-@functools.cache
-def _constant(sizes: Sizes) -> Sizes:
-    """Triton 3.6 takes the members of a constant tuple for constants only if each is marked as one."""
-    return Sizes._make(map(tl.constexpr, sizes))
+from .stem_tiles import WINDOW, Sizes, Stem
+from .stem_weights import (
+    FILTER_BLOCK,
+    NORM_BLOCK,
+    Convolutions,
+    NormGrads,
+    PerNorm,
+    Strided,
+    stem_batch_norms,
+    stem_branch_grads,
+    stem_pack,
+    stem_reduce_grads,
+)
 
 
-class _Passes(Stem):
-    def __init__(self, image: Tensor, tensors: Sequence[Any], norms: Tensor) -> None:
-        super().__init__(image, tensors, norms)
-        self.images, _, height, width = image.shape
-        self.area, self.cells = height * width, self.result_shape[2] * self.result_shape[3]
-        geometry = *image.stride(), height, width, *self.result_shape[2:]
-        self.arguments = Arguments._make((image, *geometry, self.texture, self.mix, norms))
-        by_tap = self.reduce.permute(2, 3, 0, 1)
-        self.by_tap = by_tap.to(image.dtype, memory_format=torch.contiguous_format, copy=True)
+class Saved(NamedTuple):
+    filters: Tensor
+    mix: Tensor
+    reduce: Tensor
+    terms: Tensor
+    means: Tensor
+    gates: Tensor
 
-    def _plan(self, backward: bool) -> tuple[Sizes, int, int]:
-        """The constants, the warps in a program, and enough bands in each image to fill the device."""
-        sizes, warps = _plan(self.image.shape[1], self.channels, self.norms.shape[1], conv_precision(), backward)
-        programs = 32 // warps * processors(self.image.device)
-        tiles = cdiv(self.cells if backward else self.area, sizes.pixels)
-        return sizes, warps, min(tiles, cdiv(programs, self.images * (4 if backward else 1)))
 
-    def _empty(self, *shape: int) -> Tensor:
-        return self.norms.new_empty(shape)
+class Program(NamedTuple):
+    pixels: int
+    warps: int
+    resident: int  # the warps that a multiprocessor holds, by the kernel's registers
+    slice_block: int = 32
+    restages: bool = False
 
-    def _dense(self, grad: Tensor) -> Tensor:
-        return grad.to(self.image.dtype).contiguous(memory_format=torch.channels_last)
 
-    def moments(self, of_fusion: bool) -> Tensor:
-        sizes, warps, bands = self._plan(backward=False)
-        moments = empty_moments(self.image, self.images * bands, self.channels if of_fusion else self.hidden)
-        stem_moments[(len(moments),)](self.arguments, moments, bands, of_fusion, _constant(sizes), num_warps=warps)
-        return finish_moments(moments)
+class Programs(NamedTuple):
+    forward: Program
+    result: Program
+    reduce_backward: Program
+    branch_backward: Program
 
-    def result(self) -> tuple[Tensor, Tensor]:
-        sizes, warps, bands = self._plan(backward=False)
-        features = self.image.new_empty((self.images, self.area, self.channels))
-        partials = self._empty(self.images, bands, self.channels)
-        stem_features[(self.images * bands,)](
-            self.arguments, features, partials, bands, _constant(sizes), num_warps=warps
+
+# By the block of channels, and the bytes in a value.
+_PROGRAMS = {
+    (16, 2): Programs(Program(64, 2, 16), Program(64, 2, 16), Program(32, 2, 8), Program(32, 2, 12)),
+    (16, 4): Programs(Program(32, 2, 16), Program(64, 2, 16), Program(32, 2, 8), Program(32, 2, 8)),
+    (32, 2): Programs(Program(64, 4, 12), Program(64, 4, 16), Program(32, 2, 8, 16), Program(32, 2, 8)),
+    (32, 4): Programs(Program(64, 4, 12), Program(64, 4, 16), Program(16, 4, 8), Program(16, 2, 8)),
+    (64, 2): Programs(Program(64, 4, 8), Program(64, 4, 16), Program(16, 4, 8), Program(16, 4, 8)),
+    (64, 4): Programs(Program(16, 4, 8), Program(64, 4, 16), Program(16, 4, 8), Program(16, 4, 8)),
+    (128, 2): Programs(Program(16, 4, 8), Program(32, 4, 16), Program(16, 8, 8), Program(16, 8, 8)),
+    (128, 4): Programs(Program(16, 8, 8), Program(32, 4, 16), Program(16, 8, 8, 16), Program(16, 8, 8)),
+}
+
+
+def _blocks(in_channels: int, channels: int) -> tuple[int, int]:
+    """Of hidden channels, and of fused ones."""
+    return block_size(2 * in_channels + channels // 2 + 1, 16), block_size(channels, 16)
+
+
+def saved(image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> list[Tensor]:
+    weights, norms = unpack(tensors)
+    channels, columns = int(weights.reduce.shape[0]), sum(norm.weight.shape[0] for norm in norms)
+    hidden_block, block = _blocks(int(image.shape[1]), channels)
+    packed = (3, WINDOW.value, hidden_block), (hidden_block, block), (9, block, block)
+    tables = (4, columns), (image.shape[0], channels), (image.shape[0], channels)
+    return [*map(image.new_empty, packed), *(image.new_empty(shape, dtype=torch.float32) for shape in tables)]
+
+
+def _bands(strips: int, rows: int, resident: int) -> int:
+    """Into how many bands to cut each strip, so that its programs fill whole waves. Starting one costs a few rows."""
+    best = min(range(1, min(rows, 256) + 1), key=lambda n: cdiv(strips * n, resident) * (cdiv(rows, n) + 8))
+    return cdiv(rows, cdiv(rows, best))
+
+
+class _Plan:
+    """The launches for one kind of call. None is compiled before it is made."""
+
+    def __init__(self, image: Tensor, weights: Weights, columns: int, precision: str) -> None:
+        self.images, in_channels, height, width = image.shape
+        self.result_shape = _, self.channels, result_height, result_width = result_shape(image, weights)
+        edges, channels, self.count = 2 * in_channels, self.channels, float(self.images * height * width)
+        self.hidden, (self.hidden_block, block) = edges + channels // 2, _blocks(in_channels, channels)
+        *strides, column_stride = image.stride()
+        self.geometry = *strides, tl.constexpr(column_stride), height, width, result_height, result_width
+        programs = _PROGRAMS[block, image.element_size()]
+
+        def sizes(program: Program) -> Sizes:
+            """Triton 3.6 takes the members of a constant tuple for constants only if each is marked as one."""
+            sizes = Sizes(
+                in_channels=in_channels,
+                edges=edges,
+                hidden=self.hidden,
+                channels=channels,
+                norms=columns,
+                hidden_block=self.hidden_block,
+                channel_block=block,
+                slice_block=min(block, program.slice_block),
+                pixels=program.pixels,
+                warps=program.warps,
+                restages=program.restages,
+                precision=precision,
+            )
+            return Sizes._make(map(tl.constexpr, sizes))
+
+        def walk(
+            kernel: Any, program: Program, *last: Any, rows: int = height, across: int = width, each: int = 1
+        ) -> Launch:
+            """`each` programs for every band of every strip."""
+            strips = self.images * cdiv(across, program.pixels) * each
+            bands = _bands(strips, rows, processors(image.device) * program.resident // program.warps)
+            return Launch(kernel, (strips * bands,), bands, *last, sizes(program), num_warps=program.warps)
+
+        small, norm_programs = sizes(programs.forward), cdiv(channels, NORM_BLOCK.value)
+        self.pack = Launch(stem_pack, (block,), small)
+        self.hidden_moments = walk(stem_moments, programs.forward, False)
+        self.fusion_moments = walk(stem_moments, programs.forward, True)
+        self.features = walk(stem_features, programs.forward)
+        self.parts = self.features.grid[0]
+        self.hidden_norms = Launch(
+            stem_batch_norms, (cdiv(channels // 2, NORM_BLOCK.value), 2), self.parts, False, small, num_warps=8
         )
-        pooled = pool(partials, self.attention, self.area)
-        result = empty_map(self.image, *self.result_shape)
-        steps = (1, self.channels) if is_channels_last(self.image) else (self.cells, 1)
-        stem_result[(self.images * cdiv(self.cells, sizes.pixels),)](
-            self.arguments, features, self.by_tap, pooled[1], result, *steps, _constant(sizes), num_warps=warps
+        self.fusion_norm = Launch(stem_batch_norms, (norm_programs,), self.parts, True, small, num_warps=8)
+        tiles = self.images * cdiv(result_height * result_width, programs.result.pixels)
+        last = self.count, not is_channels_last(image), sizes(programs.result)
+        self.result = Launch(stem_result, (tiles,), *last, num_warps=programs.result.warps)
+
+        slices = cdiv(channels, programs.reduce_backward.slice_block)
+        self.reduce_backward = walk(
+            stem_reduce_backward, programs.reduce_backward, rows=result_height, across=result_width, each=2 * slices
         )
-        return result, pooled
-
-    def reduction_sums(self, grad: Tensor) -> Tensor:
-        sizes, warps, bands = self._plan(backward=True)
-        filter_sums = self._empty(self.images, bands, 9 * self.channels, self.channels)
-        slope_sums = self._empty(self.images, 4 * bands, 4, self.channels)
-        stem_reduction_sums[4 * self.images * bands, cdiv(self.channels, sizes.slice_block)](
-            self.arguments,
-            self._dense(grad),
-            self.by_tap,
-            filter_sums,
-            slope_sums,
-            bands,
-            _constant(sizes),
-            num_warps=warps,
-        )
-        return torch.cat([filter_sums.sum(1), slope_sums.sum(1)], 1)
-
-    def _descend(self, grad: Tensor, gates: Tensor, corrections: Tensor, hidden_grad: Tensor | None) -> Any:
-        """Fills `hidden_grad`, or without one gives the programs' partial sums."""
-        sizes, warps, bands = self._plan(backward=True)
-        programs, rows = 4 * self.images * bands, self.channels + 2 + 2 * sizes.taps
-        partials = self._empty(programs, rows, sizes.hidden_block) if hidden_grad is None else None
-        inputs = self.arguments, self._dense(grad), self.by_tap, *gates, corrections
-        stem_branch_gradient[(programs,)](*inputs, partials, hidden_grad, bands, _constant(sizes), num_warps=warps)
-        return partials
-
-    def branch_sums(self, grad: Tensor, gates: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor]:
-        sums = sum_parts(self._descend(grad, gates, corrections, None))
-        by_grad, by_value = sums[self.channels + 2 :].t().chunk(2, 1)
-        patch_sums = torch.cat([by_grad[self.edges : self.hidden], by_value[self.edges : self.hidden + 1]])
-        return sums[: self.channels + 2, : self.hidden], patch_sums
-
-    def image_gradient(self, grad: Tensor, gates: Tensor, corrections: Tensor, filters: Tensor) -> Tensor:
-        hidden_grad = self.image.new_empty((self.images, *self.image.shape[2:], self.hidden))
-        self._descend(grad, gates, corrections, hidden_grad)
-        return F.conv_transpose2d(hidden_grad.permute(0, 3, 1, 2), filters.to(self.image.dtype), padding=1)
+        self.reduce_parts = self.reduce_backward.grid[0] // slices
+        grid = (norm_programs + cdiv(9 * channels * channels, FILTER_BLOCK.value),)
+        last = self.count, self.reduce_parts, self.reduce_parts // self.images, small
+        self.reduce_grads = Launch(stem_reduce_grads, grid, *last, num_warps=8)
+        self.branch_backward = walk(stem_branch_backward, programs.branch_backward)
+        self.hidden_backward = walk(stem_branch_backward, programs.branch_backward)
+        self.branch_grads = Launch(stem_branch_grads, (self.hidden,), self.count, small)
+        self.gates = Gates(self.images, channels, height * width, weights.attention)
 
 
-def forward(*tensors: Any, eps: Sequence[float], running: Sequence[Running | None] = ()) -> list[Tensor]:
-    outputs = _Passes.forward(*tensors, eps=eps)
-    for statistics, buffers in zip(operation.by_norm(outputs[1], *tensors), running, strict=False):
-        if buffers is not None:
-            update(statistics, buffers, "reference")
-    return outputs
+def _plan(image: Tensor, tensors: Sequence[Any], others: Sequence[Tensor | None], extras: Saved) -> _Plan:
+    weights, columns, precision = unpack(tensors)[0], extras.terms.shape[1], conv_precision()
+    settings = image.shape, image.device, precision, *[w if w is None else w.shape for w in weights]
+    return planned(_Plan, (image, *tensors, *others), settings, image, weights, columns, precision)
 
 
-backward = _Passes.backward
+def _strided(*tensors: Tensor) -> Convolutions:
+    return Convolutions(*[Strided(x, *x.stride()) for x in tensors])
+
+
+def forward(image: Tensor, *tensors: Any, eps: Sequence[float], running: Sequence[Running | None] = ()) -> list[Tensor]:
+    (weights, given), extras = unpack(tensors), Saved(*saved(image, *tensors, eps=eps))
+    plan = _plan(image, tensors, [x for buffers in running for x in (buffers[:3] if buffers else (None,))], extras)
+    stem = Stem(image, *plan.geometry, extras.filters, extras.mix, extras.reduce, extras.terms)
+    statistics = extras.terms.new_empty((2, extras.terms.shape[1]))
+    norms = PerNorm(*[norm_of(*norm, *rest) for norm, *rest in itertools.zip_longest(given, eps, running)])
+    convolutions = _strided(weights.edge_mix, weights.texture, weights.fusion, weights.reduce)
+    plan.pack(stem, convolutions, norms, statistics)
+    if norms.edges.mean is None or norms.texture.mean is None:
+        moments = empty_moments(image, plan.parts, plan.hidden)
+        plan.hidden_moments(stem, moments)
+        plan.hidden_norms(stem, norms, moments, statistics)
+    if norms.fusion.mean is None:
+        moments = empty_moments(image, plan.parts, plan.channels)
+        plan.fusion_moments(stem, moments)
+        plan.fusion_norm(stem, norms, moments, statistics)
+    features = image.new_empty((plan.images, *image.shape[2:], plan.channels))
+    partials = statistics.new_empty((plan.parts, plan.channels))
+    plan.features(stem, features, partials)
+    plan.gates.forward(partials, weights.attention, extras.means, extras.gates)
+    result = empty_map(image, *plan.result_shape)
+    plan.result(stem, features, extras.gates, result, norms, statistics)
+    return [result, statistics, *extras]
+
+
+def _grad_image(image: Tensor, grad_hidden: Tensor, filters: Tensor) -> Tensor:
+    by_channel = filters.view(3, 2, 4, 2, -1).permute(4, 1, 3, 0, 2).flatten(1, 2)  # see `window_taps`
+    weight = by_channel[: grad_hidden.shape[3], : image.shape[1], :, :3]
+    return F.conv_transpose2d(grad_hidden.permute(0, 3, 1, 2), weight, padding=1)
+
+
+_constant = functools.cache(tl.constexpr)
+
+
+def backward(
+    grad_output: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], image: Tensor, *tensors: Any, eps: Any
+) -> list[Tensor | None]:
+    (weights, norms), kept = unpack(tensors), Saved(*extras[1:])
+    grad_output = grad_output.to(image.dtype).contiguous(memory_format=torch.channels_last)
+    plan = _plan(image, tensors, (grad_output, *kept), kept)
+    stem = Stem(image, *plan.geometry, kept.filters, kept.mix, kept.reduce, kept.terms)
+    empty, channels, parts = kept.terms.new_empty, plan.channels, plan.reduce_parts
+    convolutions = weights.edge_mix, weights.texture, weights.fusion, weights.reduce
+    grads = _strided(*map(torch.empty_like, convolutions))
+    grad_norms = PerNorm(
+        *[
+            NormGrads(torch.empty_like(norm.weight), torch.empty_like(norm.bias), _constant(norm.mean is None))
+            for norm in norms
+        ]
+    )
+
+    grad_gated = image.new_empty((plan.images, *image.shape[2:], channels))
+    filter_sums = empty((parts // 2, 9, channels, channels))
+    gate_sums, norm_sums = empty((parts, channels)), empty((parts, 4, channels))
+    plan.reduce_backward(stem, grad_output, kept.gates, grad_gated, filter_sums, gate_sums, norm_sums)
+    offsets = grad_attention = grad_image = None
+    if weights.attention is not None:
+        offsets, grad_attention = plan.gates.backward(gate_sums, weights.attention, kept.means, kept.gates)
+    grad_means = empty((2, kept.terms.shape[1]))
+    plan.reduce_grads(filter_sums, norm_sums, offsets, grads.reduce, grad_norms.fusion, grad_means)
+
+    if needs_branches(needs):
+        inputs = stem, grad_gated, kept.gates, offsets, grad_means
+        partials = empty((plan.branch_backward.grid[0], channels + 6 * WINDOW.value, plan.hidden_block))
+        plan.branch_backward(*inputs, partials, None)
+        plan.branch_grads(stem, sum_parts(partials), _strided(*convolutions), grads, grad_norms, grad_means)
+        if needs[0]:
+            grad_hidden = image.new_empty((plan.images, *image.shape[2:], plan.hidden))
+            plan.hidden_backward(*inputs, None, grad_hidden)
+            grad_image = _grad_image(image, grad_hidden, kept.filters)
+
+    edge_mix, texture, fusion, reduce = [grad.pointer for grad in grads]
+    results = [grad_image, *Weights(edge_mix, texture, fusion, grad_attention, reduce)]
+    for grad in grad_norms:
+        results += [None] * 4 if grad is None else [grad.weight, grad.bias, None, None]
+    return [grad if need else None for grad, need in zip(results, needs, strict=True)]

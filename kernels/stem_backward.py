@@ -1,198 +1,227 @@
-"""The Sobel stem's backward kernels, which work the forward pass out again from the image.
+"""The Sobel stem's two backward passes, which work the forward pass out again from the image.
 
-The image is cut into 2×2 cells, one for each pixel of the result, and a pixel's place in its cell is its phase. All the
-pixels of a phase are read by the same one, two or four taps of the stride-2 filter, so a program takes one phase, in
-every `bands`-th tile of one image's cells. The four phases of a tile run side by side and share the second-level cache.
-Each program writes sums of its own: there are no atomics.
+The first goes back through the stride-2 convolution, as far as the sums that ECA and the fusion's BatchNorm need. The
+second goes on from there through the fusion and the branches. Each program writes sums of its own, without atomics.
 """
 
 import triton
 import triton.language as tl
 
+from .launch import kernel
 from .stem_tiles import (
-    folded,
-    load_filters,
-    load_matrix,
-    load_mix,
-    load_norm,
-    load_patches,
-    normalise_silu,
+    WINDOW,
+    Filters,
+    convolve,
+    fetch_row,
+    fuse,
+    load_layers,
+    norm_silu,
     product,
-    silu,
+    share,
+    strip_at,
+    windows,
 )
+from .tiles import load_row
 
 
 @triton.jit
-def _share(bands, S: tl.constexpr):
-    """This program's image, its phase's row and column, and its first cell."""
-    part, phase = tl.program_id(0) // 4, tl.program_id(0) % 4
-    return (part // bands).to(tl.int64), phase // 2, phase % 2, part % bands * S.pixels
+def _pixel_product(a, b, total, stem, S: tl.constexpr):
+    """total + aᵀ·b: a sum over the pixels. Rounding comes first, which leaves less to transpose.
 
-
-@triton.jit
-def _locate(stem, start, phase_y, phase_x, S: tl.constexpr):
-    cell = start + tl.arange(0, S.pixels)
-    y, x = cell // stem.columns * 2 + phase_y, cell % stem.columns * 2 + phase_x
-    return cell, y, x, (y < stem.height) & (x < stem.width)
-
-
-@triton.jit
-def _tap(slot, phase_y, phase_x):
-    """The tap by which a result pixel reads the phase, and whether it does. Slots: here, right, below, diagonal."""
-    return (1 + phase_y - slot // 2 * 2) * 3 + 1 + phase_x - slot % 2 * 2, (slot // 2 <= phase_y) & (
-        slot % 2 <= phase_x
-    )
-
-
-@triton.jit
-def _load_grad(stem, grad, place, slot, is_read, output, S: tl.constexpr):
-    cell, y, x, valid = place
-    valid &= is_read & (y // 2 + slot // 2 < stem.rows) & (x // 2 + slot % 2 < stem.columns)
-    at = (cell + slot // 2 * stem.columns + slot % 2).to(tl.int64)[:, None] * S.channels + output[None, :]
-    return tl.load(grad + at, valid[:, None] & (output < S.channels)[None, :], 0.0)
-
-
-@triton.jit
-def _add_slice(total, slot, first, stem, grad, reduce, place, phase_y, phase_x, channel, S: tl.constexpr):
-    tap, is_read = _tap(slot, phase_y, phase_x)
-    output = first + tl.arange(0, S.slice_block)
-    matrix = reduce + tl.where(is_read, tap, 0) * S.channels * S.channels
-    weights = load_matrix(matrix, output[:, None], channel[None, :], S.channels, S.channels)
-    return product(_load_grad(stem, grad, place, slot, is_read, output, S), weights, total, stem, S)
-
-
-@triton.jit
-def _carry_back(stem, grad, reduce, place, phase_y, phase_x, channel, S: tl.constexpr):
-    """The gated features' gradient, from the result's. Unrolled, the weights stay in registers, if they are few."""
-    total = tl.zeros((S.pixels, channel.shape[0]), tl.float32)
-    if S.channel_block == 16:
-        for slot in tl.static_range(4):
-            total = _add_slice(total, slot, 0, stem, grad, reduce, place, phase_y, phase_x, channel, S)
+    Triton shares every product of a loop among the warps as it does the last: by rows if that is tall, else by columns.
+    So where there are too few pixels to go round, this one is turned on its side.
+    """
+    dtype: tl.constexpr = stem.image.dtype.element_ty
+    if S.pixels < 16 * S.warps:
+        total = tl.trans(product(tl.trans(b.to(dtype)), a, tl.trans(total), stem, S))
     else:
-        for step in tl.range(4 * ((S.channels + S.slice_block - 1) // S.slice_block), num_stages=2):
-            first = step // 4 * S.slice_block
-            total = _add_slice(total, step % 4, first, stem, grad, reduce, place, phase_y, phase_x, channel, S)
+        total = product(tl.trans(a.to(dtype)), b, total, stem, S)
     return total
 
 
 @triton.jit
-def _add_filter_gradient(total, slot: tl.constexpr, stem, grad, place, phase_y, phase_x, features, S: tl.constexpr):
-    _, is_read = _tap(slot, phase_y, phase_x)
-    values = _load_grad(stem, grad, place, slot, is_read, tl.arange(0, S.channel_block), S)
-    return product(tl.trans(values), features, total, stem, S)
+def _load_readers(stem, pointers, mask, row, S: tl.constexpr):
+    offset = tl.cast(row * stem.result_width, tl.int64) * S.channels
+    return tl.load(pointers + offset, mask & (row < stem.result_height), 0.0)
 
 
-@triton.jit
-def stem_reduction_sums(stem, grad, reduce, filter_sums, slope_sums, bands, S: tl.constexpr):
-    """Writes its taps of N·bands×9×C×C `filter_sums`, and a 4×C row of `slope_sums`. Grid axis 1 slices channels."""
-    image, phase_y, phase_x, start = _share(bands, S)
-    cells = stem.rows * stem.columns
-    grad += image * cells * S.channels
-    channel = tl.program_id(1) * S.slice_block + tl.arange(0, S.slice_block)
-    filters, mix = load_filters(stem, S), load_mix(stem, channel, S)
-    branch_affine = folded(load_norm(stem, 0, tl.arange(0, S.hidden_block), S.hidden, S))
-    weight, bias, mean, inverse = load_norm(stem, S.hidden, channel, S.channels, S)
-
-    here = tl.zeros((S.channel_block, S.slice_block), tl.float32)
-    right, below, diagonal = here, here, here
-    passed_tilt = tl.zeros((S.pixels, S.slice_block), tl.float32)
-    passed_level, slope_tilt, slope_level = passed_tilt, passed_tilt, passed_tilt
-    while start < cells:
-        place = _locate(stem, start, phase_y, phase_x, S)
-        patches = load_patches(stem, image, place[1], place[2], place[3], S)
-        hidden = normalise_silu(product(patches, filters, None, stem, S), branch_affine)
-        fused = (product(hidden, mix, None, stem, S) - mean) * inverse
-        features, slopes = silu(fused * weight + bias)
-        slopes = tl.where(place[3][:, None], slopes, 0.0)  # the features need no mask: there the gradient loads as zero
-        passed = _carry_back(stem, grad, reduce, place, phase_y, phase_x, channel, S) * slopes
-        passed_tilt += passed * fused
-        passed_level += passed
-        slope_tilt += slopes * fused
-        slope_level += slopes
-        here = _add_filter_gradient(here, 0, stem, grad, place, phase_y, phase_x, features, S)
-        right = _add_filter_gradient(right, 1, stem, grad, place, phase_y, phase_x, features, S)
-        below = _add_filter_gradient(below, 2, stem, grad, place, phase_y, phase_x, features, S)
-        diagonal = _add_filter_gradient(diagonal, 3, stem, grad, place, phase_y, phase_x, features, S)
-        start += bands * S.pixels
-
-    program, output = tl.program_id(0).to(tl.int64), tl.arange(0, S.channel_block)[:, None]
-    by_slot, by_term = (here, right, below, diagonal), (passed_tilt, passed_level, slope_tilt, slope_level)
-    for index in tl.static_range(4):
-        tap, is_read = _tap(index, phase_y, phase_x)
-        at = ((program // 4 * 9 + tap) * S.channels + output) * S.channels + channel[None, :]
-        tl.store(filter_sums + at, by_slot[index], is_read & (output < S.channels) & (channel < S.channels)[None, :])
-        tl.store(
-            slope_sums + (program * 4 + index) * S.channels + channel, tl.sum(by_term[index], 0), channel < S.channels
-        )
-
-
-@triton.jit
-def _through_norm(
-    grad, normalised, norm, corrections, first: tl.constexpr, channel, count: tl.constexpr, S: tl.constexpr
+@kernel
+def stem_reduce_backward(
+    stem, grad_output, gates, grad_gated, filter_sums, gate_sums, norm_sums, bands: tl.int32, S: tl.constexpr
 ):
-    at, exists = corrections + first + channel[None, :], (channel < count)[None, :]
-    tilt, level = tl.load(at, exists, 0.0), tl.load(at + S.norms, exists, 0.0)
-    return (grad - level - normalised * tilt) * (norm[0] * norm[3])
+    """Writes the gated features' gradient d, channels-last, and sums for the reduction, the gates and the fusion.
 
-
-@triton.jit
-def stem_branch_gradient(
-    stem, grad, reduce, gates, offsets, corrections, partials, hidden_grad, bands, S: tl.constexpr
-):
-    """Writes either a row of `partials`, or the gradient of the branches' filters' outputs, channels-last.
-
-    A row is (C + 2 + 2·taps)×hidden_block: the gradient of the mix, Σ g·t, Σ g, Σ p·g and Σ p·t, in the terms of
-    `Stem.branch_sums`. The spare column of t holds ones, which gives Σ p.
+    A program takes the even columns of a strip, or the odd ones, two rows at a step, and a slice of the channels. A
+    column is read by the result's pixel over it and, if it is odd, by the next: those two "readers" lie side by side.
+    The two programs of a strip share a 9×C×C row of `filter_sums`. Each has a row of `gate_sums`, and a 4×C row of
+    `norm_sums`: Σ d·s·u, Σ d·s, Σ s·u and Σ s, where u is the normalised fusion and s is SiLU's derivative there.
     """
-    image, phase_y, phase_x, start = _share(bands, S)
-    cells = stem.rows * stem.columns
-    grad += image * cells * S.channels
+    slices: tl.constexpr = (S.channels + S.slice_block - 1) // S.slice_block
+    part, channel = tl.program_id(0) // slices, tl.program_id(0) % slices * S.slice_block + tl.arange(0, S.slice_block)
+    image, column, start, stop = share(part // 2, bands, stem.result_width, stem.result_height, S)
+    odd, has_channel = part % 2, channel < S.channels
+    strip = strip_at(stem, image, 2 * column + odd, S)
+    layers = load_layers(stem, channel, S)
+    norm = layers.fusion_norm
+
+    reader, output = (
+        tl.arange(0, 2 * S.channel_block) // S.channel_block,
+        tl.arange(0, 2 * S.channel_block) % S.channel_block,
+    )
+    reads, tap = (reader <= odd) & (output < S.channels), 1 + odd - 2 * reader
+    reduce = stem.reduce + (tap * S.channel_block + output)[:, None] * S.channel_block + channel[None, :]
+    step: tl.constexpr = 3 * S.channel_block * S.channel_block
+    weights = Filters(
+        tl.load(reduce, reads[:, None], 0.0),
+        tl.load(reduce + step, reads[:, None], 0.0),
+        tl.load(reduce + 2 * step, reads[:, None], 0.0),
+    )
+    readers = column[:, None] + reader[None, :]
+    is_read = strip.valid[:, None] & reads[None, :] & (readers < stem.result_width)
+    grad_output += (image * stem.result_height * stem.result_width + readers) * S.channels + output[None, :]
+    grad_gated += (image * stem.height * stem.width + strip.x[:, None]) * S.channels + channel[None, :]
+    mask = strip.valid[:, None] & has_channel[None, :]
+
+    top = tl.zeros((2 * S.channel_block, S.slice_block), tl.float32)
+    middle, bottom = top, top
+    grad_weight = tl.zeros((S.pixels, S.slice_block), tl.float32)
+    grad_bias, unit_weight, unit_bias = grad_weight, grad_weight, grad_weight
+    above, here = windows(fetch_row(stem, strip, 2 * start - 1), S), windows(fetch_row(stem, strip, 2 * start), S)
+    fetched = fetch_row(stem, strip, 2 * start + 1)
+    fetched_grad = _load_readers(stem, grad_output, is_read, start + 1, S)
+    for row in tl.range(start, stop, disable_licm=S.restages):
+        over = _load_readers(stem, grad_output, is_read, row, S)
+        for lower in tl.static_range(2):
+            y = 2 * row + lower
+            below, fetched = windows(fetched, S), fetch_row(stem, strip, y + 2)
+            fused = fuse(above, here, below, layers, stem, S)
+            features, derivative = norm_silu(fused, norm, stem)
+            if lower:
+                features = tl.where(y < stem.height, features, 0.0)
+                derivative = tl.where(y < stem.height, derivative, 0.0)
+                grad = product(over, weights.bottom, None, stem, S)
+                bottom = _pixel_product(over, features, bottom, stem, S)
+                under, fetched_grad = fetched_grad, _load_readers(stem, grad_output, is_read, row + 2, S)
+                grad = product(under, weights.top, grad, stem, S)
+                top = _pixel_product(under, features, top, stem, S)
+            else:
+                grad = product(over, weights.middle, None, stem, S)
+                middle = _pixel_product(over, features, middle, stem, S)
+            tl.store(grad_gated + tl.cast(y * stem.width, tl.int64) * S.channels, grad, mask & (y < stem.height))
+            weighted = derivative * (fused - norm.mean[None, :])
+            grad_weight += grad * weighted
+            grad_bias += grad * derivative
+            unit_weight += weighted
+            unit_bias += derivative
+            above, here = here, below
+
+    part = part.to(tl.int64)
+    gate = tl.load(gates + image * S.channels + channel, has_channel, 0.0)[None, :]
+    filter_sums += ((part // 2 * 9 + tap) * S.channels + output)[:, None] * S.channels + channel[None, :]
+    by_row, grad_gate = (top, middle, bottom), tl.zeros(weights.top.shape, tl.float32)
+    for index in tl.static_range(3):
+        tl.store(
+            filter_sums + index * 3 * S.channels * S.channels,
+            by_row[index] * gate,
+            reads[:, None] & has_channel[None, :],
+        )
+        grad_gate += by_row[index] * tl.load(reduce + index * step, reads[:, None], 0.0)
+    tl.store(gate_sums + part * S.channels + channel, tl.sum(grad_gate, 0), has_channel)
+    terms = (
+        grad_weight * (norm.inverse_std[None, :] * gate),
+        grad_bias * gate,
+        unit_weight * norm.inverse_std[None, :],
+        unit_bias,
+    )
+    for index in tl.static_range(4):
+        total = tl.sum(tl.where(strip.valid[:, None], terms[index], 0.0), 0)
+        tl.store(norm_sums + (part * 4 + index) * S.channels + channel, total, has_channel)
+
+
+@triton.jit
+def _batch_term(grad_means, terms, channel, COUNT: tl.constexpr, S: tl.constexpr):
+    """What batch statistics take from the gradient of a BatchNorm's input, as a factor of that input and a constant."""
+    factor = load_row(grad_means, channel, COUNT) * terms.inverse_std * terms.scale
+    constant = load_row(grad_means + S.norms, channel, COUNT) * terms.scale - terms.mean * factor
+    return factor[None, :], constant[None, :]
+
+
+@triton.jit
+def _side_by_side(left, right):
+    pair = tl.where(
+        tl.arange(0, 2)[None, :, None] == 0,
+        tl.reshape(left, (left.shape[0], 1, left.shape[1])),
+        tl.reshape(right, (left.shape[0], 1, left.shape[1])),
+    )
+    return tl.reshape(pair, (left.shape[0], 2 * left.shape[1]))
+
+
+@triton.jit
+def _add_window_products(total, above, here, below, values, stem, S: tl.constexpr):
+    return Filters(
+        _pixel_product(values, above, total.top, stem, S),
+        _pixel_product(values, here, total.middle, stem, S),
+        _pixel_product(values, below, total.bottom, stem, S),
+    )
+
+
+@kernel
+def stem_branch_backward(
+    stem, grad_gated, gates, offsets, grad_means, partials, grad_hidden, bands: tl.int32, S: tl.constexpr
+):
+    """Writes either a row of `partials`, or the gradient of the branches' convolutions, channels-last.
+
+    With g the gradient of the branches' BatchNorms, t their normalised input and p the image's 3×3 patches, a row is
+    (C + 2 + 2·taps)×hidden_block: the gradient of the mix, Σ g·t, Σ g, Σ p·g and Σ p·t. The spare column of t holds
+    ones, which gives Σ p.
+    """
+    image, x, start, stop = share(tl.program_id(0), bands, stem.width, stem.height, S)
     channel, k = tl.arange(0, S.channel_block), tl.arange(0, S.hidden_block)
-    filters, mix = load_filters(stem, S), load_mix(stem, channel, S)
-    branch_norm, fusion_norm = load_norm(stem, 0, k, S.hidden, S), load_norm(stem, S.hidden, channel, S.channels, S)
-    gate = tl.load(gates + image * S.channels + channel, channel < S.channels, 0.0)[None, :]
-    offset = tl.load(offsets + image * S.channels + channel, channel < S.channels, 0.0)[None, :]
+    strip, layers = strip_at(stem, image, x, S), load_layers(stem, channel, S)
+    hidden_norm, fusion_norm, valid = layers.hidden_norm, layers.fusion_norm, strip.valid[:, None]
+    centres = tl.where(k == S.hidden, -1.0, hidden_norm.mean)[None, :]
+    # The fusion's BatchNorm scales its gradient, which is folded into the terms that make it.
+    gate = load_row(gates + image * S.channels, channel, S.channels) * fusion_norm.scale
+    offset = tl.zeros_like(gate)
+    if offsets is not None:
+        offset = load_row(offsets + image * S.channels, channel, S.channels) * fusion_norm.scale
+    factor, constant = _batch_term(grad_means + S.hidden, fusion_norm, channel, S.channels, S)
+    pixel = image * stem.height * stem.width + x[:, None]
+    grad_gated += pixel * S.channels + channel[None, :]
+    mask = valid & (channel < S.channels)[None, :]
 
-    mix_sums = tl.zeros((S.channel_block, S.hidden_block), tl.float32)
-    tilt = tl.zeros((S.pixels, S.hidden_block), tl.float32)
-    by_grad = tl.zeros((S.tap_block, S.hidden_block), tl.float32)
-    level, by_value = tilt, by_grad
-    while start < cells:
-        place = _locate(stem, start, phase_y, phase_x, S)
-        y, x, valid = place[1], place[2], place[3]
-        patches = load_patches(stem, image, y, x, valid, S)
-        normalised = (product(patches, filters, None, stem, S) - branch_norm[2]) * branch_norm[3]
-        hidden, hidden_slopes = silu(normalised * branch_norm[0] + branch_norm[1])
-        weights = (
-            load_mix(stem, channel, S) if S.channel_block > 32 else mix
-        )  # too large to keep in shared memory twice
-        fused = (product(hidden, weights, None, stem, S) - fusion_norm[2]) * fusion_norm[3]
-        fused_grad = _carry_back(stem, grad, reduce, place, phase_y, phase_x, channel, S) * gate + offset
-        fused_grad *= silu(fused * fusion_norm[0] + fusion_norm[1])[1]
-        fused_grad = _through_norm(fused_grad, fused, fusion_norm, corrections, S.hidden, channel, S.channels, S)
-        fused_grad = tl.where(valid[:, None], fused_grad, 0.0)
-        weights = load_mix(stem, channel, S) if S.channel_block > 32 else mix
-        passed = product(fused_grad, tl.trans(weights), None, stem, S) * hidden_slopes
-        if hidden_grad is None:
-            mix_sums = product(tl.trans(fused_grad), hidden, mix_sums, stem, S)
-            tilt += passed * normalised
-            level += passed
-            by_grad = product(tl.trans(patches), passed, by_grad, stem, S)
-            by_value = product(tl.trans(patches), tl.where(k[None, :] == S.hidden, 1.0, normalised), by_value, stem, S)
+    grad_mix, zeros = (
+        tl.zeros((S.channel_block, S.hidden_block), tl.float32),
+        tl.zeros((2 * S.hidden_block, WINDOW), tl.float32),
+    )
+    by_grad = Filters(zeros, zeros, zeros)
+    above, here = windows(fetch_row(stem, strip, start - 1), S), windows(fetch_row(stem, strip, start), S)
+    fetched = fetch_row(stem, strip, start + 1)
+    fetched_grad = tl.load(grad_gated + tl.cast(start * stem.width, tl.int64) * S.channels, mask, 0.0)
+    for y in tl.range(start, stop, disable_licm=S.restages):
+        row = tl.cast(y * stem.width, tl.int64)
+        below, fetched = windows(fetched, S), fetch_row(stem, strip, y + 2)
+        grad_features = fetched_grad * gate[None, :] + offset[None, :]
+        fetched_grad = tl.load(grad_gated + (row + stem.width) * S.channels, mask & (y + 1 < stop), 0.0)
+        convolved = convolve(above, here, below, layers.filters, stem, S)
+        hidden = norm_silu(convolved, hidden_norm, stem)
+        fused = product(hidden.value, layers.mix, None, stem, S)
+        grad_fused = grad_features * norm_silu(fused, fusion_norm, stem).derivative - (fused * factor + constant)
+        grad_fused = tl.where(valid, grad_fused, 0.0)
+        grad = product(grad_fused, tl.trans(layers.mix), None, stem, S) * hidden.derivative
+        if grad_hidden is None:
+            grad_mix = _pixel_product(grad_fused, hidden.value, grad_mix, stem, S)
+            both = _side_by_side(grad, convolved - centres)
+            by_grad = _add_window_products(by_grad, above, here, below, both, stem, S)
         else:
-            pixel = (image * stem.height + y) * stem.width + x
-            passed = _through_norm(passed, normalised, branch_norm, corrections, 0, k, S.hidden, S)
-            tl.store(
-                hidden_grad + pixel[:, None] * S.hidden + k[None, :], passed, valid[:, None] & (k < S.hidden)[None, :]
-            )
-        start += bands * S.pixels
+            hidden_factor, hidden_constant = _batch_term(grad_means, hidden_norm, k, S.hidden, S)
+            grad = grad * hidden_norm.scale[None, :] - (convolved * hidden_factor + hidden_constant)
+            tl.store(grad_hidden + (pixel + row) * S.hidden + k[None, :], grad, valid & (k < S.hidden)[None, :])
+        above, here = here, below
 
-    if hidden_grad is None:
-        row = partials + tl.program_id(0).to(tl.int64) * ((S.channels + 2 + 2 * S.taps) * S.hidden_block)
-        tl.store(row + channel[:, None] * S.hidden_block + k[None, :], mix_sums, (channel < S.channels)[:, None])
-        row += S.channels * S.hidden_block
-        tl.store(row + k, tl.sum(tilt, 0))
-        tl.store(row + S.hidden_block + k, tl.sum(level, 0))
-        tap = tl.arange(0, S.tap_block)[:, None]
-        tl.store(row + (2 + tap) * S.hidden_block + k[None, :], by_grad, tap < S.taps)
-        tl.store(row + (2 + S.taps + tap) * S.hidden_block + k[None, :], by_value, tap < S.taps)
+    if grad_hidden is None:
+        partials += tl.program_id(0).to(tl.int64) * ((S.channels + 6 * WINDOW) * S.hidden_block)
+        tl.store(partials + channel[:, None] * S.hidden_block + k[None, :], grad_mix, (channel < S.channels)[:, None])
+        partials += S.channels * S.hidden_block + tl.arange(0, 2 * S.hidden_block)[:, None]
+        for index in tl.static_range(3):
+            tl.store(partials + (index * WINDOW + tl.arange(0, WINDOW))[None, :] * (2 * S.hidden_block), by_grad[index])

@@ -1,108 +1,99 @@
-"""The Sobel stem's forward kernels. Programs that sum take every `bands`-th tile of one image, and write a row each."""
+"""The Sobel stem's forward passes. Each program that sums writes a row of its own."""
 
 import triton
 import triton.language as tl
 
+from .batch_norm import load_statistics, record_statistics
+from .launch import kernel
 from .statistics import add_distances, start_distances, store_moments
-from .stem_tiles import (
-    folded,
-    load_filters,
-    load_matrix,
-    load_mix,
-    load_norm,
-    load_patches,
-    normalise_silu,
-    product,
-)
+from .stem_tiles import convolve, fetch_row, fuse, load_layers, load_terms, norm_silu, product, share, strip_at, windows
 
 
 @triton.jit
-def _tile_values(stem, image, start, filters, affine, mix, S: tl.constexpr):
-    """The input of the fusion's BatchNorm, or without a `mix` the branches', at the pixels from `start` on."""
-    pixel = start + tl.arange(0, S.pixels)
-    valid = pixel < stem.height * stem.width
-    patches = load_patches(stem, image, pixel // stem.width, pixel % stem.width, valid, S)
-    values = product(patches, filters, None, stem, S)
-    if mix is not None:
-        values = product(normalise_silu(values, affine), mix, None, stem, S)
-    return values, valid[:, None]
+def _norm_input(above, here, below, layers, stem, OF_FUSION: tl.constexpr, S: tl.constexpr):
+    return (
+        fuse(above, here, below, layers, stem, S)
+        if OF_FUSION
+        else convolve(above, here, below, layers.filters, stem, S)
+    )
 
 
-@triton.jit
-def stem_moments(stem, moments, bands, OF_FUSION: tl.constexpr, S: tl.constexpr):
-    """Sums distances from the first tile's mean, which keeps the variance accurate far from zero."""
-    part, area = tl.program_id(0), stem.height * stem.width
-    image, start = (part // bands).to(tl.int64), part % bands * S.pixels
-    filters = load_filters(stem, S)
-    if OF_FUSION:
-        channel = tl.arange(0, S.channel_block)
-        affine, mix = folded(load_norm(stem, 0, tl.arange(0, S.hidden_block), S.hidden, S)), load_mix(stem, channel, S)
-    else:
-        channel = tl.arange(0, S.hidden_block)
-        affine: tl.constexpr = None  # type: ignore[no-redef]
-        mix: tl.constexpr = None  # type: ignore[no-redef]
-
-    values = _tile_values(stem, image, start, filters, affine, mix, S)[0]
-    sums = start_distances(values, start + tl.arange(0, S.pixels) < area)
-    for first in range(start, area, bands * S.pixels):
-        values = _tile_values(stem, image, first, filters, affine, mix, S)[0]
-        sums = add_distances(sums, values, first + tl.arange(0, S.pixels) < area)
-    store_moments(moments, part, channel, S.channels if OF_FUSION else S.hidden, sums)
+@kernel
+def stem_moments(stem, moments, bands: tl.int32, OF_FUSION: tl.constexpr, S: tl.constexpr):
+    """The moments of the fused channels, or of the hidden ones, before their BatchNorms."""
+    image, x, start, stop = share(tl.program_id(0), bands, stem.width, stem.height, S)
+    strip, layers = strip_at(stem, image, x, S), load_layers(stem, tl.arange(0, S.channel_block), S)
+    above, here = windows(fetch_row(stem, strip, start - 1), S), windows(fetch_row(stem, strip, start), S)
+    fetched = fetch_row(stem, strip, start + 1)
+    sums = start_distances(_norm_input(above, here, windows(fetched, S), layers, stem, OF_FUSION, S), strip.valid)
+    for y in range(start, stop):
+        below, fetched = windows(fetched, S), fetch_row(stem, strip, y + 2)
+        sums = add_distances(sums, _norm_input(above, here, below, layers, stem, OF_FUSION, S), strip.valid)
+        above, here = here, below
+    channel = tl.arange(0, S.channel_block if OF_FUSION else S.hidden_block)
+    store_moments(moments, tl.program_id(0), channel, S.channels if OF_FUSION else S.hidden, sums)
 
 
-@triton.jit
-def stem_features(stem, features, partials, bands, S: tl.constexpr):
+@kernel
+def stem_features(stem, features, partials, bands: tl.int32, S: tl.constexpr):
     """Writes the fused features, channels-last, and their sums."""
-    part, area = tl.program_id(0).to(tl.int64), stem.height * stem.width
-    image, start = part // bands, tl.program_id(0) % bands * S.pixels
+    image, x, start, stop = share(tl.program_id(0), bands, stem.width, stem.height, S)
     channel = tl.arange(0, S.channel_block)
-    filters, mix = load_filters(stem, S), load_mix(stem, channel, S)
-    branch_affine = folded(load_norm(stem, 0, tl.arange(0, S.hidden_block), S.hidden, S))
-    fusion_affine = folded(load_norm(stem, S.hidden, channel, S.channels, S))
+    strip, layers = strip_at(stem, image, x, S), load_layers(stem, channel, S)
+    features += (image * stem.height * stem.width + x[:, None]) * S.channels + channel[None, :]
+    mask = strip.valid[:, None] & (channel < S.channels)[None, :]
+
     total = tl.zeros((S.pixels, S.channel_block), tl.float32)
-    while start < area:
-        values, valid = _tile_values(stem, image, start, filters, branch_affine, mix, S)
-        values = tl.where(valid, normalise_silu(values, fusion_affine), 0.0)
+    above, here = windows(fetch_row(stem, strip, start - 1), S), windows(fetch_row(stem, strip, start), S)
+    fetched = fetch_row(stem, strip, start + 1)
+    for y in range(start, stop):
+        below, fetched = windows(fetched, S), fetch_row(stem, strip, y + 2)
+        values = norm_silu(fuse(above, here, below, layers, stem, S), layers.fusion_norm, stem).value
+        tl.store(features + tl.cast(y * stem.width, tl.int64) * S.channels, values, mask)
         total += values
-        pixel = image * area + start + tl.arange(0, S.pixels)[:, None]
-        tl.store(features + pixel * S.channels + channel[None, :], values, valid & (channel < S.channels)[None, :])
-        start += bands * S.pixels
-    tl.store(partials + part * S.channels + channel, tl.sum(total, 0), channel < S.channels)
+        above, here = here, below
+    sums = tl.sum(tl.where(strip.valid[:, None], total, 0.0), 0)
+    tl.store(partials + tl.program_id(0).to(tl.int64) * S.channels + channel, sums, channel < S.channels)
 
 
 @triton.jit
-def _add_tap(total, tap, stem, features, reduce, gates, y, x, valid, output, S: tl.constexpr):
-    y, x = 2 * y + tap // 3 - 1, 2 * x + tap % 3 - 1
-    valid &= (y >= 0) & (y < stem.height) & (x >= 0) & (x < stem.width)
-    pixels = features + (y * stem.width + x).to(tl.int64)[:, None] * S.channels
-    for first in range(0, S.channels, S.slice_block):
-        channel = first + tl.arange(0, S.slice_block)
-        values = tl.load(pixels + channel[None, :], valid[:, None] & (channel < S.channels)[None, :], 0.0)
-        weights = load_matrix(
-            reduce + tap * S.channels * S.channels, output[None, :], channel[:, None], S.channels, S.channels
-        )
-        gate = tl.load(gates + channel, channel < S.channels, 0.0)
-        total = product(values, weights.to(tl.float32) * gate[:, None], total, stem, S)
-    return total
+def _track(norm, statistics, count, CHANNELS: tl.constexpr, S: tl.constexpr):
+    if norm.running_mean is not None:
+        channel = tl.arange(0, S.channel_block)
+        found = load_statistics(statistics, statistics + S.norms, channel, CHANNELS, count)
+        record_statistics(norm, found, None, 0, channel, CHANNELS)
 
 
-@triton.jit
-def stem_result(stem, features, reduce, gates, result, channel_step, pixel_step, S: tl.constexpr):
-    """The stride-2 convolution, with the gates folded into its tap×output×input weights. A tile to a program."""
-    cells = stem.rows * stem.columns
-    tiles = (cells + S.pixels - 1) // S.pixels
-    image, cell = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * S.pixels + tl.arange(0, S.pixels)
-    y, x, valid = cell // stem.columns, cell % stem.columns, cell < cells
-    features += image * (stem.height * stem.width) * S.channels
+@kernel
+def stem_result(stem, features, gates, result, norms, statistics, count, PLANAR: tl.constexpr, S: tl.constexpr):
+    """The stride-2 convolution, with the gates folded into its weights. A program takes a run of the result's pixels.
+
+    As the last launch, it also moves the running statistics of the `norms`, towards those of `count` values.
+    """
+    if tl.program_id(0) == 0:
+        _track(norms.edges, statistics, count, S.edges, S)
+        _track(norms.texture, statistics + S.edges, count, S.channels // 2, S)
+        _track(norms.fusion, statistics + S.hidden, count, S.channels, S)
+    area = stem.result_height * stem.result_width
+    tiles = tl.cdiv(area, S.pixels)
+    image = (tl.program_id(0) // tiles).to(tl.int64)
+    pixel = tl.program_id(0) % tiles * S.pixels + tl.arange(0, S.pixels)
+    top, left = pixel // stem.result_width * 2 - 1, pixel % stem.result_width * 2 - 1
+    features += ((image * stem.height + top) * stem.width + left)[:, None] * S.channels
     output = tl.arange(0, S.channel_block)
     total = tl.zeros((S.pixels, S.channel_block), tl.float32)
-    for tap in range(9):
-        total = _add_tap(total, tap, stem, features, reduce, gates + image * S.channels, y, x, valid, output, S)
+    for step in range(9 * ((S.channels + S.slice_block - 1) // S.slice_block)):
+        tap, channel = step % 9, step // 9 * S.slice_block + tl.arange(0, S.slice_block)
+        y, x = top + tap // 3, left + tap % 3
+        inside = (y >= 0) & (y < stem.height) & (x >= 0) & (x < stem.width)
+        offsets = tl.cast(tap // 3 * stem.width + tap % 3, tl.int64) * S.channels + channel[None, :]
+        values = tl.load(features + offsets, inside[:, None] & (channel < S.channels)[None, :], 0.0)
+        weights = tl.load(stem.reduce + (tap * S.channel_block + output[None, :]) * S.channel_block + channel[:, None])
+        gate = tl.load(gates + image * S.channels + channel, channel < S.channels, 0.0)
+        total = product(values, weights.to(tl.float32) * gate[:, None], total, stem, S)
     if S.norms > S.hidden + S.channels:
-        total = normalise_silu(total, folded(load_norm(stem, S.hidden + S.channels, output, S.channels, S)))
-    at = (
-        image * cells * S.channels
-        + cell.to(tl.int64)[:, None] * pixel_step
-        + output.to(tl.int64)[None, :] * channel_step
-    )
-    tl.store(result + at, total, valid[:, None] & (output < S.channels)[None, :])
+        total = norm_silu(total, load_terms(stem, S.hidden + S.channels, output, S.channels, S), stem).value
+    pixel_stride, channel_stride = (1, area) if PLANAR else (S.channels, 1)
+    result += image * area * S.channels + pixel.to(tl.int64)[:, None] * pixel_stride
+    exists = (pixel < area)[:, None] & (output < S.channels)[None, :]
+    tl.store(result + output.to(tl.int64)[None, :] * channel_stride, total, exists)

@@ -1,51 +1,89 @@
-"""What the Sobel stem's kernels share: a tile of pixels, its 3×3 patches, and the layers that work pixel by pixel.
+"""What the Sobel stem's kernels share: the walk down a strip of the image, and the layers that work pixel by pixel.
 
-Both branches are one product on tensor cores, of the patches by a matrix that holds Sobel's kernels beside the
-texture's. The fusion is a second. Operands have the image's dtype, and each BatchNorm follows its product in fp32.
-Pixels are numbered within an image in 32 bits; offsets are 64-bit.
+A program walks down a band of one strip, a row at a time. Each pixel's window in a row is its three columns in every
+channel. A row's windows are loaded once, a step before they are needed, and serve three steps from registers.
+
+Both branches are one convolution on tensor cores, whose "hidden" channels are the Sobel maps and then the texture's.
+The fusion is one more product. Operands have the image's dtype, and each BatchNorm follows its product in fp32.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .activation import sigmoid
+from .batch_norm import Terms
 from .dot import dot
+from .launch import INTERPRETING
+from .tiles import load_row
+
+WINDOW = tl.constexpr(16)  # 4 channels of 4 columns. The last channel holds ones, and unused places zeros.
+_HAS_TANH = tl.constexpr(not INTERPRETING)
 
 
-class Arguments(NamedTuple):
-    """The tensors are those of `ops.stem_passes.Stem`. The result has `rows` and `columns`."""
+class Stem(NamedTuple):
+    """The image, the result's size, and what stem_weights.py has packed."""
 
     image: Tensor
-    image_step: int
-    channel_step: int
-    row_step: int
-    column_step: int
+    image_stride: int
+    channel_stride: int
+    row_stride: int
+    column_stride: tl.constexpr
     height: int
     width: int
-    rows: int
-    columns: int
-    texture: Tensor
+    result_height: int
+    result_width: int
+    filters: Tensor
     mix: Tensor
-    norms: Tensor
+    reduce: Tensor
+    terms: Tensor
 
 
 class Sizes(NamedTuple):
     """Compile-time constants. A block is the power of two, 16 or more, in which a kernel holds that many."""
 
+    in_channels: int
     edges: int
-    taps: int
     hidden: int
     channels: int
-    norms: int
-    tap_block: int
+    norms: int  # the channels of all the BatchNorms
     hidden_block: int  # has a column to spare
     channel_block: int
     slice_block: int  # for work that takes the channels a slice at a time
-    pixels: int
+    pixels: int  # across a strip
+    warps: int
+    restages: bool  # the weights are too large to stay in shared memory
     precision: str
+
+
+class Strip(NamedTuple):
+    x: Any
+    valid: Any  # which of `x` exist
+    pointers: Any  # to the windows of row 0, flat
+    present: Any  # which of those exist
+    filling: Any  # what stands in for the others
+
+
+class Filters(NamedTuple):
+    """The three rows of a 3×3 filter, or of its gradient."""
+
+    top: Any
+    middle: Any
+    bottom: Any
+
+
+class Layers(NamedTuple):
+    filters: Filters  # each row is WINDOW × hidden channels
+    hidden_norm: Terms
+    mix: Any  # hidden channels × fused channels
+    fusion_norm: Terms
+
+
+class Activated(NamedTuple):
+    value: Any
+    derivative: Any
 
 
 @triton.jit
@@ -54,72 +92,106 @@ def product(a, b, total, stem, S: tl.constexpr):
 
 
 @triton.jit
-def load_matrix(matrix, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Part of a row-major matrix, with zeros past its edges. `row` and `column` broadcast to the shape wanted."""
-    return tl.load(matrix + row * COLUMNS + column, (row < ROWS) & (column < COLUMNS), 0.0)
+def share(part, bands, width, height, S: tl.constexpr):
+    """A part's image, its columns, and its first and last row plus one. Strips count fastest, then bands."""
+    strips = tl.cdiv(width, S.pixels)
+    band, rows = part // strips % bands, tl.cdiv(height, bands)
+    columns = part % strips * S.pixels + tl.arange(0, S.pixels)
+    return (part // strips // bands).to(tl.int64), columns, band * rows, tl.minimum(band * rows + rows, height)
 
 
 @triton.jit
-def load_norm(stem, first: tl.constexpr, channel, count: tl.constexpr, S: tl.constexpr):
-    """Rows of weight, bias, mean and 1/σ for `count` channels from column `first` of the table; zeros after them."""
-    at, exists = stem.norms + first + channel[None, :], (channel < count)[None, :]
-    inverse = tl.rsqrt(tl.load(at + 3 * S.norms, exists, 1.0) + tl.load(at + 4 * S.norms, exists, 0.0))
-    weight, bias = tl.load(at, exists, 0.0), tl.load(at + S.norms, exists, 0.0)
-    return weight, bias, tl.load(at + 2 * S.norms, exists, 0.0), tl.where(exists, inverse, 0.0)
+def _flat(tile, S: tl.constexpr):
+    """The inverse of `windows`."""
+    bits = tl.reshape(tl.broadcast_to(tile, (S.pixels, WINDOW)), (S.pixels // 16, 2, 8, 2, 4, 2))
+    return tl.ravel(tl.permute(bits, (3, 1, 5, 0, 2, 4)))
 
 
 @triton.jit
-def folded(norm):
-    """A BatchNorm as a scale and a shift."""
-    scale = norm[0] * norm[3]
-    return scale, norm[1] - norm[2] * scale
+def strip_at(stem, image, x, S: tl.constexpr):
+    """The windows are loaded flat, in the order that hands each thread the values that tensor cores take from it."""
+    channel, column = window_taps()
+    channel, column, x_own = _flat(channel[None, :], S), _flat(column[None, :], S), _flat(x[:, None], S)
+    x_tap = x_own + column - 1
+    present = (channel < S.in_channels) & (column < 3) & (x_own < stem.width) & (x_tap >= 0) & (x_tap < stem.width)
+    offsets = channel.to(tl.int64) * stem.channel_stride + x_tap.to(tl.int64) * stem.column_stride
+    pointers = stem.image + image * stem.image_stride + offsets
+    return Strip(x, x < stem.width, pointers, present, (channel == 3).to(stem.image.dtype.element_ty))
 
 
 @triton.jit
-def silu(x):
-    """The value and the slope."""
-    gate = sigmoid(x)
-    value = x * gate
-    return value, gate + value * (1.0 - gate)
+def fetch_row(stem, strip, y):
+    """A row's windows, flat, with zeros outside the image."""
+    exists = tl.cast(y, tl.uint32) < tl.cast(stem.height, tl.uint32)
+    return tl.load(strip.pointers + tl.cast(y, tl.int64) * stem.row_stride, strip.present & exists, strip.filling)
 
 
 @triton.jit
-def normalise_silu(values, affine):
-    value, _ = silu(values * affine[0] + affine[1])
-    return value
+def windows(fetched, S: tl.constexpr):
+    """pixels × WINDOW."""
+    return tl.reshape(
+        tl.permute(tl.reshape(fetched, (2, 2, 2, S.pixels // 16, 8, 4)), (3, 1, 4, 0, 5, 2)), (S.pixels, WINDOW)
+    )
 
 
 @triton.jit
-def load_filters(stem, S: tl.constexpr):
-    """taps × hidden channels."""
-    tap, k = tl.arange(0, S.tap_block)[:, None], tl.arange(0, S.hidden_block)[None, :]
-    dy, dx = tap % 9 // 3 - 1, tap % 3 - 1
-    sobel = tl.where(k % 2 == 0, dx * (2 - dy * dy), dy * (2 - dx * dx))
-    is_texture = (k >= S.edges) & (k < S.hidden) & (tap < S.taps)
-    texture = tl.load(stem.texture + (k - S.edges) * S.taps + tap, is_texture, 0.0)
-    return tl.where((k < S.edges) & (tap // 9 == k // 2), sobel.to(tl.float32), texture)
+def window_taps(ROWS: tl.constexpr = 1):
+    """The channel and the column of each place in a window, or in several that follow each other."""
+    place = tl.arange(0, ROWS * WINDOW) % WINDOW
+    return place // 8 * 2 + place % 2, place // 2 % 4
 
 
 @triton.jit
-def load_mix(stem, channel, S: tl.constexpr):
-    """hidden channels × fused channels."""
-    return load_matrix(stem.mix, channel[None, :], tl.arange(0, S.hidden_block)[:, None], S.channels, S.hidden)
+def convolve(above, here, below, filters, stem, S: tl.constexpr):
+    total = product(above, filters.top, None, stem, S)
+    total = product(here, filters.middle, total, stem, S)
+    return product(below, filters.bottom, total, stem, S)
 
 
 @triton.jit
-def load_patches(stem, image, y, x, valid, S: tl.constexpr):
-    """pixels × taps, with zeros outside the image and for pixels that are not valid.
+def load_terms(stem, FIRST: tl.constexpr, channel, COUNT: tl.constexpr, S: tl.constexpr):
+    """Those of `COUNT` channels from column `FIRST` of the table."""
+    at = stem.terms + FIRST
+    mean, inverse_std = load_row(at, channel, COUNT), load_row(at + S.norms, channel, COUNT)
+    return Terms(
+        mean, inverse_std, load_row(at + 2 * S.norms, channel, COUNT), load_row(at + 3 * S.norms, channel, COUNT)
+    )
 
-    It is loaded flat, tap after tap, so that a thread has one pixel and neighbouring threads read neighbouring ones.
-    Given two axes, Triton 3.6 and 3.8 spread the threads along different ones.
+
+@triton.jit
+def load_layers(stem, channel, S: tl.constexpr):
+    """As far as the fused channels in `channel`."""
+    k, size = tl.arange(0, S.hidden_block), WINDOW * S.hidden_block
+    at = stem.filters + tl.arange(0, WINDOW)[:, None] * S.hidden_block + k[None, :]
+    return Layers(
+        Filters(tl.load(at), tl.load(at + size), tl.load(at + 2 * size)),
+        load_terms(stem, 0, k, S.hidden, S),
+        tl.load(stem.mix + k[:, None] * S.channel_block + channel[None, :]),
+        load_terms(stem, S.hidden, channel, S.channels, S),
+    )
+
+
+@triton.jit
+def norm_silu(values, terms, stem):
+    """SiLU(BatchNorm(values)), and SiLU's derivative there.
+
+    SiLU takes most of these kernels' time. For a 16-bit image it goes through the hardware's tanh, which is as exact
+    as fp16 and takes one slow instruction where `sigmoid` takes two.
     """
-    tap = tl.arange(0, S.tap_block)
-    dy, dx = (tap % 9 // 3 - 1).to(tl.int64), (tap % 3 - 1).to(tl.int64)
-    reach = (tap // 9).to(tl.int64) * stem.channel_step + dy * stem.row_step + dx * stem.column_step
-    centre = stem.image + image * stem.image_step + y.to(tl.int64) * stem.row_step + x.to(tl.int64) * stem.column_step
-    # A bit for each of the nine neighbours that exists.
-    across = tl.where(x > 0, 3, 2) | tl.where(x + 1 < stem.width, 4, 0)
-    present = tl.where(valid, across * (tl.where(y > 0, 9, 8) | tl.where(y + 1 < stem.height, 64, 0)), 0)
-    bit = tl.where(tap < S.taps, tl.full(tap.shape, 1, tl.int32) << (tap % 9), 0)
-    flat = tl.load(tl.ravel(centre[None, :] + reach[:, None]), tl.ravel((present[None, :] & bit[:, None]) != 0), 0.0)
-    return tl.trans(tl.reshape(flat, (S.tap_block, S.pixels)))
+    scale, shift = terms.scale[None, :], (terms.bias - terms.mean * terms.scale)[None, :]
+    if _HAS_TANH and stem.image.dtype.element_ty != tl.float32:
+        half = values * (0.5 * scale) + 0.5 * shift
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, is_pure=True, pack=1)
+        result, gate = half * tanh + half, 0.5 * tanh + 0.5
+    else:
+        x = values * scale + shift
+        gate = sigmoid(x)
+        result = x * gate
+    return Activated(result, gate + result * (1.0 - gate))
+
+
+@triton.jit
+def fuse(above, here, below, layers, stem, S: tl.constexpr):
+    """The input of the fusion's BatchNorm, from three rows of windows."""
+    hidden = norm_silu(convolve(above, here, below, layers.filters, stem, S), layers.hidden_norm, stem)
+    return product(hidden.value, layers.mix, None, stem, S)

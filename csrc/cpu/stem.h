@@ -1,4 +1,4 @@
-// What the Sobel stem's passes share; steelblocks/ops/stem_passes.py says what each pass is for.
+// What the Sobel stem's passes share; steelblocks/cpu/sobel_stem.py says what each pass is for.
 //
 // The image is cut into 2×2 cells, one for each pixel of the result. A pixel's place in its cell is its phase. The
 // cells are numbered row after row, with one empty cell after each row, so that every tap of every filter, the stride-2

@@ -3,16 +3,31 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from steelblocks.cpu import native
 from steelblocks.cpu.tensors import dense, empty
 from steelblocks.layout import is_channels_last, memory_format
-from steelblocks.ops.eca import through_gates
 
 
 def _as(x: Tensor, like: Tensor) -> Tensor:
     return x.float().contiguous(memory_format=memory_format(like))
+
+
+def through_gates(grad_gates: Tensor, pooled: Tensor, weight: Tensor, area: int) -> tuple[Tensor, Tensor]:
+    """From the gradient of the gates: what it adds to that of each pixel of a channel, and the weight's."""
+    means, gates = pooled
+    size = weight.shape[2]
+    grad_logits = torch.ops.aten.sigmoid_backward(grad_gates, gates)
+    # A mean's neighbours in the reverse order are the logits that it reaches.
+    reached = F.pad(grad_logits, (size // 2, size // 2)).unfold(1, size, 1).flip(2)
+    return (reached * weight).sum(2) / area, (reached * means[:, :, None]).sum((0, 1), keepdim=True)
+
+
+def saved(input: Tensor, weight: Tensor) -> list[Tensor]:
+    """The means and the gates."""
+    return [input.new_empty(2, *input.shape[:2], dtype=torch.float32)]
 
 
 def forward(input: Tensor, weight: Tensor) -> list[Tensor]:

@@ -1,12 +1,13 @@
 """x ⊙ σ(the convolution, along the channels, of their spatial means): efficient channel attention.
 
-The weight is 1×1×size, with an odd size. After the result, a kernel gives the means and the gates: 2×N×C, in fp32.
+The weight is 1×1×size, with an odd size.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from steelblocks import backends
 from steelblocks.layout import empty_map
 from steelblocks.ops.operation import Operation
 
@@ -24,21 +25,15 @@ def reference(input: Tensor, weight: Tensor) -> list[Tensor]:
     return [input * gates.to(input.dtype)[:, :, None, None]]
 
 
-def through_gates(gate_grad: Tensor, pooled: Tensor, weight: Tensor, area: int) -> tuple[Tensor, Tensor]:
-    """From the gradient of the gates: what it adds to that of each pixel of a channel, and the weight's."""
-    means, gates = pooled
-    size = weight.shape[2]
-    logit_grad = torch.ops.aten.sigmoid_backward(gate_grad, gates)
-    # A mean's neighbours in the reverse order are the logits that it reaches.
-    reached = F.pad(logit_grad, (size // 2, size // 2)).unfold(1, size, 1).flip(2)
-    return (reached * weight).sum(2) / area, (reached * means[:, :, None]).sum((0, 1), keepdim=True)
-
-
 def _outputs(input: Tensor, weight: Tensor) -> list[Tensor]:
-    return [empty_map(input, *input.shape), input.new_empty(2, *input.shape[:2], dtype=torch.float32)]
+    return [empty_map(input, *input.shape)]
 
 
-operation = Operation("eca", "", reference, _outputs)
+def _saved(backend: str, input: Tensor, weight: Tensor) -> list[Tensor]:
+    return backends.kernels_of(backend, "eca").saved(input, weight)
+
+
+operation = Operation("eca", "", reference, _outputs, saved=_saved)
 
 
 def eca(input: Tensor, weight: Tensor) -> Tensor:

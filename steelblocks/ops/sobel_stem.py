@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from steelblocks import backends
 from steelblocks.layout import empty_map
 from steelblocks.ops import eca
 from steelblocks.ops.edges import sobel_kernels
@@ -42,6 +43,13 @@ class Norm(NamedTuple):
 def unpack(tensors: Sequence[Any]) -> tuple[Weights, list[Norm]]:
     """The tensors after the image, with the three or four BatchNorms that are present."""
     return Weights(*tensors[:5]), [Norm(*tensors[i : i + 4]) for i in (5, 9, 13, 17) if tensors[i] is not None]
+
+
+def needs_branches(needs: Sequence[bool]) -> bool:
+    """True if a gradient is needed of anything that comes before the fusion's BatchNorm."""
+    image, *others = needs
+    weights, (edges, texture, *_) = unpack(others)
+    return any((image, weights.edge_mix, weights.texture, weights.fusion, *edges, *texture))
 
 
 def result_shape(image: Tensor, weights: Weights) -> tuple[int, int, int, int]:
@@ -74,11 +82,13 @@ def reference(image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> l
 
 
 def _outputs(image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> list[Tensor]:
-    """A kernel adds the `norms` table of stem_passes.Stem, and ECA's means and gates."""
     weights, norms = unpack(tensors)
-    shape, count = result_shape(image, weights), sum(norm.weight.shape[0] for norm in norms)
-    extras = [(2, count), (5, count), (2, *shape[:2])]
-    return [empty_map(image, *shape), *(image.new_empty(extra, dtype=torch.float32) for extra in extras)]
+    statistics = image.new_empty(2, sum(norm.weight.shape[0] for norm in norms), dtype=torch.float32)
+    return [empty_map(image, *result_shape(image, weights)), statistics]
+
+
+def _saved(backend: str, *tensors: Tensor | None, eps: Sequence[float]) -> list[Tensor]:
+    return backends.kernels_of(backend, "sobel_stem").saved(*tensors, eps=eps)
 
 
 def _supports(backend: str, image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> bool:
@@ -87,7 +97,7 @@ def _supports(backend: str, image: Tensor, *tensors: Tensor | None, eps: Sequenc
         return False
     if backend == "cpu":
         return True
-    # A Triton program holds all of a pixel's taps and channels in registers, and numbers an image's pixels in 32 bits.
+    # A Triton program holds a pixel's windows and channels in registers, and numbers an image's pixels in 32 bits.
     _, channels, height, width = image.shape
     return channels <= 3 and weights.reduce.shape[0] <= 96 and height * width <= 1 << 30
 
@@ -104,4 +114,6 @@ def _by_norm(statistics: Tensor, image: Tensor, *tensors: Tensor | None) -> Sequ
     return statistics.split([len(norm.weight) for norm in unpack(tensors)[1]], 1)
 
 
-operation = Operation("sobel_stem", "float[] eps", reference, _outputs, _supports, _flops, by_norm=_by_norm)
+operation = Operation(
+    "sobel_stem", "float[] eps", reference, _outputs, _supports, _flops, by_norm=_by_norm, saved=_saved
+)
