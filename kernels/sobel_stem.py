@@ -4,7 +4,6 @@ Nothing at full resolution is saved, so every pass works the features out again 
 statistics needs sums over the whole batch before anything can go through it, either way, and that sets the passes.
 """
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -54,7 +53,7 @@ class Program(NamedTuple):
     warps: int
     resident: int  # the warps that a multiprocessor holds, by the kernel's registers
     slice_block: int = 32
-    restages: bool = False
+    stages: int = 2
 
 
 class Programs(NamedTuple):
@@ -64,16 +63,16 @@ class Programs(NamedTuple):
     branch_backward: Program
 
 
-# By the block of channels, and the bytes in a value.
+# By the block of channels, and the bytes in a value. Up to 32 channels none spills, and all fit 99 KB of shared memory.
 _PROGRAMS = {
     (16, 2): Programs(Program(64, 2, 16), Program(64, 2, 16), Program(32, 2, 8), Program(32, 2, 12)),
-    (16, 4): Programs(Program(32, 2, 16), Program(64, 2, 16), Program(32, 2, 8), Program(32, 2, 8)),
-    (32, 2): Programs(Program(64, 4, 12), Program(64, 4, 16), Program(32, 2, 8, 16), Program(32, 2, 8)),
-    (32, 4): Programs(Program(64, 4, 12), Program(64, 4, 16), Program(16, 4, 8), Program(16, 2, 8)),
+    (16, 4): Programs(Program(32, 2, 16), Program(64, 2, 16), Program(16, 2, 8), Program(32, 2, 8)),
+    (32, 2): Programs(Program(64, 4, 12), Program(64, 4, 16), Program(16, 4, 8), Program(16, 2, 8)),
+    (32, 4): Programs(Program(16, 2, 8), Program(64, 4, 16), Program(16, 8, 8), Program(16, 4, 8)),
     (64, 2): Programs(Program(64, 4, 8), Program(64, 4, 16), Program(16, 4, 8), Program(16, 4, 8)),
-    (64, 4): Programs(Program(16, 4, 8), Program(64, 4, 16), Program(16, 4, 8), Program(16, 4, 8)),
+    (64, 4): Programs(Program(16, 4, 8), Program(64, 4, 16), Program(16, 8, 8), Program(16, 4, 8)),
     (128, 2): Programs(Program(16, 4, 8), Program(32, 4, 16), Program(16, 8, 8), Program(16, 8, 8)),
-    (128, 4): Programs(Program(16, 8, 8), Program(32, 4, 16), Program(16, 8, 8, 16), Program(16, 8, 8)),
+    (128, 4): Programs(Program(16, 8, 8), Program(32, 4, 16), Program(16, 8, 8, 16, 1), Program(16, 8, 8)),
 }
 
 
@@ -122,7 +121,7 @@ class _Plan:
                 slice_block=min(block, program.slice_block),
                 pixels=program.pixels,
                 warps=program.warps,
-                restages=program.restages,
+                stages=program.stages,
                 precision=precision,
             )
             return Sizes._make(map(tl.constexpr, sizes))
@@ -204,9 +203,6 @@ def _grad_image(image: Tensor, grad_hidden: Tensor, filters: Tensor) -> Tensor:
     return F.conv_transpose2d(grad_hidden.permute(0, 3, 1, 2), weight, padding=1)
 
 
-_constant = functools.cache(tl.constexpr)
-
-
 def backward(
     grad_output: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], image: Tensor, *tensors: Any, eps: Any
 ) -> list[Tensor | None]:
@@ -219,7 +215,7 @@ def backward(
     grads = _strided(*map(torch.empty_like, convolutions))
     grad_norms = PerNorm(
         *[
-            NormGrads(torch.empty_like(norm.weight), torch.empty_like(norm.bias), _constant(norm.mean is None))
+            NormGrads(torch.empty_like(norm.weight), torch.empty_like(norm.bias), tl.constexpr(norm.mean is None))
             for norm in norms
         ]
     )

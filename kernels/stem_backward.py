@@ -11,13 +11,13 @@ from .launch import kernel
 from .stem_tiles import (
     WINDOW,
     Filters,
+    band_of,
     convolve,
     fetch_row,
     fuse,
     load_layers,
     norm_silu,
     product,
-    share,
     strip_at,
     windows,
 )
@@ -40,9 +40,14 @@ def _pixel_product(a, b, total, stem, S: tl.constexpr):
 
 
 @triton.jit
+def _paired(tile):
+    """Sums the pixels two by two, as tensor cores hand them to one thread. That halves a running sum's registers."""
+    return tl.sum(tl.reshape(tile, (tile.shape[0] // 16, 2, 8, tile.shape[1])), 1)
+
+
+@triton.jit
 def _load_readers(stem, pointers, mask, row, S: tl.constexpr):
-    offset = tl.cast(row * stem.result_width, tl.int64) * S.channels
-    return tl.load(pointers + offset, mask & (row < stem.result_height), 0.0)
+    return tl.load(pointers + tl.cast(row * stem.result_width, tl.int64) * S.channels, mask, 0.0)
 
 
 @kernel
@@ -58,16 +63,14 @@ def stem_reduce_backward(
     """
     slices: tl.constexpr = (S.channels + S.slice_block - 1) // S.slice_block
     part, channel = tl.program_id(0) // slices, tl.program_id(0) % slices * S.slice_block + tl.arange(0, S.slice_block)
-    image, column, start, stop = share(part // 2, bands, stem.result_width, stem.result_height, S)
+    image, left, start, stop = band_of(part // 2, bands, stem.result_width, stem.result_height, S)
     odd, has_channel = part % 2, channel < S.channels
-    strip = strip_at(stem, image, 2 * column + odd, S)
+    strip = strip_at(stem, image, 2 * left + odd, S, 2)
     layers = load_layers(stem, channel, S)
     norm = layers.fusion_norm
 
-    reader, output = (
-        tl.arange(0, 2 * S.channel_block) // S.channel_block,
-        tl.arange(0, 2 * S.channel_block) % S.channel_block,
-    )
+    reader = tl.arange(0, 2 * S.channel_block) // S.channel_block
+    output = tl.arange(0, 2 * S.channel_block) % S.channel_block
     reads, tap = (reader <= odd) & (output < S.channels), 1 + odd - 2 * reader
     reduce = stem.reduce + (tap * S.channel_block + output)[:, None] * S.channel_block + channel[None, :]
     step: tl.constexpr = 3 * S.channel_block * S.channel_block
@@ -76,7 +79,7 @@ def stem_reduce_backward(
         tl.load(reduce + step, reads[:, None], 0.0),
         tl.load(reduce + 2 * step, reads[:, None], 0.0),
     )
-    readers = column[:, None] + reader[None, :]
+    readers = left + tl.arange(0, S.pixels)[:, None] + reader[None, :]
     is_read = strip.valid[:, None] & reads[None, :] & (readers < stem.result_width)
     grad_output += (image * stem.result_height * stem.result_width + readers) * S.channels + output[None, :]
     grad_gated += (image * stem.height * stem.width + strip.x[:, None]) * S.channels + channel[None, :]
@@ -84,35 +87,36 @@ def stem_reduce_backward(
 
     top = tl.zeros((2 * S.channel_block, S.slice_block), tl.float32)
     middle, bottom = top, top
-    grad_weight = tl.zeros((S.pixels, S.slice_block), tl.float32)
+    grad_weight = _paired(tl.zeros((S.pixels, S.slice_block), tl.float32))
     grad_bias, unit_weight, unit_bias = grad_weight, grad_weight, grad_weight
     above, here = windows(fetch_row(stem, strip, 2 * start - 1), S), windows(fetch_row(stem, strip, 2 * start), S)
     fetched = fetch_row(stem, strip, 2 * start + 1)
-    fetched_grad = _load_readers(stem, grad_output, is_read, start + 1, S)
-    for row in tl.range(start, stop, disable_licm=S.restages):
+    for row in tl.range(start, stop, num_stages=S.stages):
         over = _load_readers(stem, grad_output, is_read, row, S)
         for lower in tl.static_range(2):
             y = 2 * row + lower
             below, fetched = windows(fetched, S), fetch_row(stem, strip, y + 2)
             fused = fuse(above, here, below, layers, stem, S)
             features, derivative = norm_silu(fused, norm, stem)
+            derivative = tl.where(strip.valid[:, None] & (y < stem.height), derivative, 0.0)
             if lower:
                 features = tl.where(y < stem.height, features, 0.0)
-                derivative = tl.where(y < stem.height, derivative, 0.0)
                 grad = product(over, weights.bottom, None, stem, S)
                 bottom = _pixel_product(over, features, bottom, stem, S)
-                under, fetched_grad = fetched_grad, _load_readers(stem, grad_output, is_read, row + 2, S)
+                # Triton fetches this row ahead only if it goes through a `where` on its way to the two products.
+                under = _load_readers(stem, grad_output, is_read, tl.minimum(row + 1, stem.result_height - 1), S)
+                under = tl.where(row + 1 < stem.result_height, under, 0.0)
                 grad = product(under, weights.top, grad, stem, S)
                 top = _pixel_product(under, features, top, stem, S)
             else:
                 grad = product(over, weights.middle, None, stem, S)
                 middle = _pixel_product(over, features, middle, stem, S)
             tl.store(grad_gated + tl.cast(y * stem.width, tl.int64) * S.channels, grad, mask & (y < stem.height))
-            weighted = derivative * (fused - norm.mean[None, :])
-            grad_weight += grad * weighted
-            grad_bias += grad * derivative
-            unit_weight += weighted
-            unit_bias += derivative
+            weighted = derivative * fused
+            grad_weight += _paired(grad * weighted)
+            grad_bias += _paired(grad * derivative)
+            unit_weight += _paired(weighted)
+            unit_bias += _paired(derivative)
             above, here = here, below
 
     part = part.to(tl.int64)
@@ -127,14 +131,15 @@ def stem_reduce_backward(
         )
         grad_gate += by_row[index] * tl.load(reduce + index * step, reads[:, None], 0.0)
     tl.store(gate_sums + part * S.channels + channel, tl.sum(grad_gate, 0), has_channel)
-    terms = (
-        grad_weight * (norm.inverse_std[None, :] * gate),
+    mean, inverse_std = norm.mean[None, :], norm.inverse_std[None, :]
+    sums = (
+        (grad_weight - mean * grad_bias) * inverse_std * gate,
         grad_bias * gate,
-        unit_weight * norm.inverse_std[None, :],
+        (unit_weight - mean * unit_bias) * inverse_std,
         unit_bias,
     )
     for index in tl.static_range(4):
-        total = tl.sum(tl.where(strip.valid[:, None], terms[index], 0.0), 0)
+        total = tl.sum(tl.sum(sums[index], 0), 0)
         tl.store(norm_sums + (part * 4 + index) * S.channels + channel, total, has_channel)
 
 
@@ -171,13 +176,13 @@ def stem_branch_backward(
 ):
     """Writes either a row of `partials`, or the gradient of the branches' convolutions, channels-last.
 
-    With g the gradient of the branches' BatchNorms, t their normalised input and p the image's 3×3 patches, a row is
-    (C + 2 + 2·taps)×hidden_block: the gradient of the mix, Σ g·t, Σ g, Σ p·g and Σ p·t. The spare column of t holds
-    ones, which gives Σ p.
+    With g the gradient of the branches' BatchNorms, t their centred input and p a place in the image's windows, a row
+    has the mix's gradient, C×hidden_block, and then Σ p·g beside Σ p·t for each p of three windows. The windows' ones
+    give Σ g. The spare column of t holds ones too, which gives Σ p.
     """
-    image, x, start, stop = share(tl.program_id(0), bands, stem.width, stem.height, S)
+    image, left, start, stop = band_of(tl.program_id(0), bands, stem.width, stem.height, S)
     channel, k = tl.arange(0, S.channel_block), tl.arange(0, S.hidden_block)
-    strip, layers = strip_at(stem, image, x, S), load_layers(stem, channel, S)
+    strip, layers = strip_at(stem, image, left, S), load_layers(stem, channel, S)
     hidden_norm, fusion_norm, valid = layers.hidden_norm, layers.fusion_norm, strip.valid[:, None]
     centres = tl.where(k == S.hidden, -1.0, hidden_norm.mean)[None, :]
     # The fusion's BatchNorm scales its gradient, which is folded into the terms that make it.
@@ -186,19 +191,17 @@ def stem_branch_backward(
     if offsets is not None:
         offset = load_row(offsets + image * S.channels, channel, S.channels) * fusion_norm.scale
     factor, constant = _batch_term(grad_means + S.hidden, fusion_norm, channel, S.channels, S)
-    pixel = image * stem.height * stem.width + x[:, None]
+    pixel = image * stem.height * stem.width + strip.x[:, None]
     grad_gated += pixel * S.channels + channel[None, :]
     mask = valid & (channel < S.channels)[None, :]
 
-    grad_mix, zeros = (
-        tl.zeros((S.channel_block, S.hidden_block), tl.float32),
-        tl.zeros((2 * S.hidden_block, WINDOW), tl.float32),
-    )
+    grad_mix = tl.zeros((S.channel_block, S.hidden_block), tl.float32)
+    zeros = tl.zeros((2 * S.hidden_block, WINDOW), tl.float32)
     by_grad = Filters(zeros, zeros, zeros)
     above, here = windows(fetch_row(stem, strip, start - 1), S), windows(fetch_row(stem, strip, start), S)
     fetched = fetch_row(stem, strip, start + 1)
     fetched_grad = tl.load(grad_gated + tl.cast(start * stem.width, tl.int64) * S.channels, mask, 0.0)
-    for y in tl.range(start, stop, disable_licm=S.restages):
+    for y in range(start, stop):
         row = tl.cast(y * stem.width, tl.int64)
         below, fetched = windows(fetched, S), fetch_row(stem, strip, y + 2)
         grad_features = fetched_grad * gate[None, :] + offset[None, :]

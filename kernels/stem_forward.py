@@ -6,7 +6,18 @@ import triton.language as tl
 from .batch_norm import load_statistics, record_statistics
 from .launch import kernel
 from .statistics import add_distances, start_distances, store_moments
-from .stem_tiles import convolve, fetch_row, fuse, load_layers, load_terms, norm_silu, product, share, strip_at, windows
+from .stem_tiles import (
+    band_of,
+    convolve,
+    fetch_row,
+    fuse,
+    load_layers,
+    load_terms,
+    norm_silu,
+    product,
+    strip_at,
+    windows,
+)
 
 
 @triton.jit
@@ -21,8 +32,8 @@ def _norm_input(above, here, below, layers, stem, OF_FUSION: tl.constexpr, S: tl
 @kernel
 def stem_moments(stem, moments, bands: tl.int32, OF_FUSION: tl.constexpr, S: tl.constexpr):
     """The moments of the fused channels, or of the hidden ones, before their BatchNorms."""
-    image, x, start, stop = share(tl.program_id(0), bands, stem.width, stem.height, S)
-    strip, layers = strip_at(stem, image, x, S), load_layers(stem, tl.arange(0, S.channel_block), S)
+    image, left, start, stop = band_of(tl.program_id(0), bands, stem.width, stem.height, S)
+    strip, layers = strip_at(stem, image, left, S), load_layers(stem, tl.arange(0, S.channel_block), S)
     above, here = windows(fetch_row(stem, strip, start - 1), S), windows(fetch_row(stem, strip, start), S)
     fetched = fetch_row(stem, strip, start + 1)
     sums = start_distances(_norm_input(above, here, windows(fetched, S), layers, stem, OF_FUSION, S), strip.valid)
@@ -37,10 +48,10 @@ def stem_moments(stem, moments, bands: tl.int32, OF_FUSION: tl.constexpr, S: tl.
 @kernel
 def stem_features(stem, features, partials, bands: tl.int32, S: tl.constexpr):
     """Writes the fused features, channels-last, and their sums."""
-    image, x, start, stop = share(tl.program_id(0), bands, stem.width, stem.height, S)
+    image, left, start, stop = band_of(tl.program_id(0), bands, stem.width, stem.height, S)
     channel = tl.arange(0, S.channel_block)
-    strip, layers = strip_at(stem, image, x, S), load_layers(stem, channel, S)
-    features += (image * stem.height * stem.width + x[:, None]) * S.channels + channel[None, :]
+    strip, layers = strip_at(stem, image, left, S), load_layers(stem, channel, S)
+    features += (image * stem.height * stem.width + strip.x[:, None]) * S.channels + channel[None, :]
     mask = strip.valid[:, None] & (channel < S.channels)[None, :]
 
     total = tl.zeros((S.pixels, S.channel_block), tl.float32)

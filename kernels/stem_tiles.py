@@ -54,8 +54,15 @@ class Sizes(NamedTuple):
     slice_block: int  # for work that takes the channels a slice at a time
     pixels: int  # across a strip
     warps: int
-    restages: bool  # the weights are too large to stay in shared memory
+    stages: int  # of the pipeline that fetches the result's gradient
     precision: str
+
+
+class Band(NamedTuple):
+    image: Any
+    left: Any  # the first column
+    start: Any  # the first row
+    stop: Any
 
 
 class Strip(NamedTuple):
@@ -92,12 +99,12 @@ def product(a, b, total, stem, S: tl.constexpr):
 
 
 @triton.jit
-def share(part, bands, width, height, S: tl.constexpr):
-    """A part's image, its columns, and its first and last row plus one. Strips count fastest, then bands."""
+def band_of(part, bands, width, height, S: tl.constexpr):
+    """Parts count the strips fastest, then the bands of each, then the images."""
     strips = tl.cdiv(width, S.pixels)
-    band, rows = part // strips % bands, tl.cdiv(height, bands)
-    columns = part % strips * S.pixels + tl.arange(0, S.pixels)
-    return (part // strips // bands).to(tl.int64), columns, band * rows, tl.minimum(band * rows + rows, height)
+    rows = tl.cdiv(height, bands)
+    start, image = part // strips % bands * rows, (part // strips // bands).to(tl.int64)
+    return Band(image, part % strips * S.pixels, start, tl.minimum(start + rows, height))
 
 
 @triton.jit
@@ -108,14 +115,19 @@ def _flat(tile, S: tl.constexpr):
 
 
 @triton.jit
-def strip_at(stem, image, x, S: tl.constexpr):
-    """The windows are loaded flat, in the order that hands each thread the values that tensor cores take from it."""
+def strip_at(stem, image, left, S: tl.constexpr, STEP: tl.constexpr = 1):
+    """Every `STEP`-th column from `left`.
+
+    The windows are loaded flat, in the order that hands each thread the values that tensor cores take from it.
+    """
+    within = tl.arange(0, S.pixels) * STEP
     channel, column = window_taps()
-    channel, column, x_own = _flat(channel[None, :], S), _flat(column[None, :], S), _flat(x[:, None], S)
-    x_tap = x_own + column - 1
-    present = (channel < S.in_channels) & (column < 3) & (x_own < stem.width) & (x_tap >= 0) & (x_tap < stem.width)
-    offsets = channel.to(tl.int64) * stem.channel_stride + x_tap.to(tl.int64) * stem.column_stride
-    pointers = stem.image + image * stem.image_stride + offsets
+    channel, column, own = _flat(channel[None, :], S), _flat(column[None, :], S), _flat(within[:, None], S)
+    x_tap = left + own + column - 1
+    present = (channel < S.in_channels) & (column < 3) & (left + own < stem.width) & (x_tap >= 0) & (x_tap < stem.width)
+    first = stem.image + image * stem.image_stride + (left.to(tl.int64) - 1) * stem.column_stride
+    pointers = first + (own + column).to(tl.int64) * stem.column_stride + channel.to(tl.int64) * stem.channel_stride
+    x = left + within
     return Strip(x, x < stem.width, pointers, present, (channel == 3).to(stem.image.dtype.element_ty))
 
 

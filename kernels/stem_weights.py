@@ -199,10 +199,8 @@ def _unmerge_mix(grad_mix, weights, grads, j, S: tl.constexpr):
     has_output, has_edge = output < S.channels, edge < S.edges
     grad_mix += output * S.hidden_block
     by_edge = _read(grad_mix[:, None] + edge[None, :], has_output[:, None] & has_edge[None, :])
-    edge_mix, from_edges = (
-        _read(_at(weights.edge_mix, j, edge), has_edge),
-        _read(_at(weights.fusion, output, j), has_output),
-    )
+    edge_mix = _read(_at(weights.edge_mix, j, edge), has_edge)
+    from_edges = _read(_at(weights.fusion, output, j), has_output)
     tl.store(_at(grads.edge_mix, j, edge), tl.sum(by_edge * from_edges[:, None], 0), has_edge)
     tl.store(_at(grads.fusion, output, j), tl.sum(by_edge * edge_mix[None, :], 1), has_output)
     tl.store(_at(grads.fusion, output, half + j), _read(grad_mix + S.edges + j, has_output), has_output)

@@ -91,6 +91,11 @@ def _saved(backend: str, *tensors: Tensor | None, eps: Sequence[float]) -> list[
     return backends.kernels_of(backend, "sobel_stem").saved(*tensors, eps=eps)
 
 
+def _allows_tf32() -> bool:
+    """False for torch.compile, which cannot read the setting."""
+    return not torch.compiler.is_compiling() and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
 def _supports(backend: str, image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> bool:
     weights, norms = unpack(tensors)
     if len(norms) == 4 and (norms[3].mean is None or needs_grad(image, *tensors)):
@@ -98,8 +103,10 @@ def _supports(backend: str, image: Tensor, *tensors: Tensor | None, eps: Sequenc
     if backend == "cpu":
         return True
     # A Triton program holds a pixel's windows and channels in registers, and numbers an image's pixels in 32 bits.
-    _, channels, height, width = image.shape
-    return channels <= 3 and weights.reduce.shape[0] <= 96 and height * width <= 1 << 30
+    (_, in_channels, height, width), channels = image.shape, weights.reduce.shape[0]
+    if channels > 32 and image.dtype == torch.float32 and needs_grad(image, *tensors) and not _allows_tf32():
+        return False  # each operand is then split in two, and the backward pass runs out of shared memory
+    return in_channels <= 3 and channels <= 96 and height * width <= 1 << 30
 
 
 def _flops(image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> int:

@@ -20,7 +20,7 @@ CASES = [
         "batch",
         eca((32, 64, 80, 80), dtype=torch.float16),
         large=True,
-        limits=Limits(registers=96, vectors=["_channel_sums", "_scale_channels"]),
+        limits=Limits(registers=96, vectors=["_eca_sums", "_eca_scale"]),
     ),
 ]
-test_interpreted, test_on_gpu, test_compiled = checks_of(CASES)
+test_emulated, test_on_gpu, test_compiled = checks_of(CASES)
