@@ -130,7 +130,12 @@ def _set(name, value):
 
 
 def _forget_statistics(norm):
-    norm.eval().running_mean = norm.running_var = None
+    norm.eval().running_mean = norm.running_var = norm.num_batches_tracked = None
+    norm.track_running_stats = False
+
+
+def _drop_two_buffers(block):
+    block.texture.bn.running_mean = block.texture.bn.running_var = None
 
 
 @pytest.mark.parametrize("unit", UNITS)
@@ -164,8 +169,9 @@ def test_the_fused_path_honours_a_changed_batchnorm(unit, change):
         lambda block: setattr(block.texture.conv, "padding_mode", "replicate"),
         lambda block: setattr(block.fusion.conv, "bias", nn.Parameter(torch.ones(16))),
         lambda block: setattr(block.eca, "conv", nn.Conv1d(1, 1, 3, padding=2, dilation=2)),
+        _drop_two_buffers,
     ],
-    ids=["sync", "hooked-norm", "hooked-eca", "stride", "padding", "bias", "other-eca"],
+    ids=["sync", "hooked-norm", "hooked-eca", "stride", "padding", "bias", "other-eca", "some-buffers"],
 )
 def test_a_child_that_a_host_has_changed_is_called(change):
     block = trained()
