@@ -5,7 +5,7 @@ position, with zeros in the other heads' channels; the keys and values are then 
 launch over the queries and a launch over the keys, so that nothing is added atomically.
 
 A score's last bit can be worth far more than 1. So all three kernels work it out alike, as queries × keys with as
-many keys in a tile, and take the row's maximum from it before anything is scaled or added. That maximum is the fifth
+many keys in a tile, and take the row's maximum from it before anything is rounded again. That maximum is the fifth
 saved value.
 """
 
@@ -26,7 +26,8 @@ from .neighbours import dense
 from .tiles import Place, flat_view, pointers_to, store
 
 _SCALE = tl.constexpr(0.5)
-_SCALE_IN_BASE_2 = tl.constexpr(0.5 * 1.4426950408889634)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)  # not −∞, which a whole tile of scores may overflow to
 
 
 class _Blocks(NamedTuple):
@@ -91,6 +92,13 @@ def _load_rows(view, rows):
 
 
 @triton.jit
+def _scaled_queries(qkv, rows):
+    """Scaled before the product, as in the reference, so that a score overflows no sooner than there."""
+    queries = _load_rows(qkv, rows)
+    return (queries * _SCALE).to(queries.dtype)
+
+
+@triton.jit
 def _keys_and_values(qkv, place, CHANNELS: tl.constexpr):
     keys = pointers_to(qkv, place) + CHANNELS
     return tl.load(keys, place.mask, 0.0), tl.load(keys + CHANNELS, place.mask, 0.0)
@@ -114,7 +122,7 @@ def _pair_products(of_queries, of_keys, PRECISION: tl.constexpr):
 
 @triton.jit
 def _scores(queries, keys, key_place, PRECISION: tl.constexpr):
-    """Not yet scaled, and −∞ for a key past the end."""
+    """−∞ for a key past the end."""
     return _pair_products(queries, keys, PRECISION) + tl.where(key_place.valid, 0.0, -float("inf"))[None, :]
 
 
@@ -123,16 +131,16 @@ def _attention_forward(qkv, result, saved, headroom, length: tl.int32, BLOCKS: t
     """`headroom` is a power of two, at most 1/length, that keeps sums of huge values finite. fp16 needs none."""
     share = _share(length, BLOCKS.channels, BLOCKS.queries)
     rows = _query_rows(share, share.start, length, BLOCKS)
-    queries = _load_rows(qkv, rows)
-    running_max = tl.full(rows.position.shape, -float("inf"), tl.float32)
+    queries = _scaled_queries(qkv, rows)
+    running_max = tl.full(rows.position.shape, _LOWEST, tl.float32)
     total, output = tl.zeros_like(running_max), tl.zeros(queries.shape, tl.float32)
     for start in range(0, length, BLOCKS.keys):
         place = _key_place(share, start, length, BLOCKS)
         keys, values = _keys_and_values(qkv, place, BLOCKS.channels)
         scores = _scores(queries, keys, place, BLOCKS.precision)
         new_max = tl.maximum(running_max, tl.max(scores, 1))
-        weights = tl.exp2((scores - new_max[:, None]) * _SCALE_IN_BASE_2)
-        rescale = tl.exp2((running_max - new_max) * _SCALE_IN_BASE_2)
+        weights = tl.exp2((scores - new_max[:, None]) * _LOG2_E)
+        rescale = tl.exp2((running_max - new_max) * _LOG2_E)
         total = total * rescale + tl.sum(weights, 1)
         if values.dtype != tl.float16:
             weights *= headroom
@@ -155,7 +163,7 @@ def _attention_query_grads(qkv, grad_output, saved, row_terms, grad_qkv, length:
     """
     share = _share(length, BLOCKS.channels, BLOCKS.queries)
     rows = _query_rows(share, share.start, length, BLOCKS)
-    queries, grads = _load_rows(qkv, rows), _load_rows(grad_output, rows)
+    queries, grads = _scaled_queries(qkv, rows), _load_rows(grad_output, rows)
     estimate = tl.sum(grads.to(tl.float32) * tl.load(_saved_outputs(saved, rows, length), rows.own, 0.0), 1)
     row_max = tl.load(_per_row(saved, rows, length, 4, 5), rows.place.valid, 0.0)
     total, error = tl.zeros_like(row_max), tl.zeros_like(row_max)
@@ -163,7 +171,7 @@ def _attention_query_grads(qkv, grad_output, saved, row_terms, grad_qkv, length:
     for start in range(0, length, BLOCKS.keys):
         place = _key_place(share, start, length, BLOCKS)
         keys, values = _keys_and_values(qkv, place, BLOCKS.channels)
-        weights = tl.exp2((_scores(queries, keys, place, BLOCKS.precision) - row_max[:, None]) * _SCALE_IN_BASE_2)
+        weights = tl.exp2((_scores(queries, keys, place, BLOCKS.precision) - row_max[:, None]) * _LOG2_E)
         grad_logits = weights * (_pair_products(grads, values, BLOCKS.precision) - estimate[:, None])
         total += tl.sum(weights, 1)
         error += tl.sum(grad_logits, 1)
@@ -187,16 +195,16 @@ def _attention_key_grads(qkv, grad_output, saved, row_terms, grad_qkv, length: t
     grad_keys, grad_values = tl.zeros(keys.shape, tl.float32), tl.zeros(keys.shape, tl.float32)
     for start in range(0, length, BLOCKS.queries):
         rows = _query_rows(share, start, length, BLOCKS)
-        queries, grads = _load_rows(qkv, rows), _load_rows(grad_output, rows)
+        queries, grads = _scaled_queries(qkv, rows), _load_rows(grad_output, rows)
         row_max = tl.load(_per_row(saved, rows, length, 4, 5), rows.place.valid, 0.0)[:, None]
         log_total = tl.load(_per_row(row_terms, rows, length, 0, 2), rows.place.valid, 0.0)[:, None]
         delta = tl.load(_per_row(row_terms, rows, length, 1, 2), rows.place.valid, 0.0)[:, None]
         scores = _pair_products(queries, keys, BLOCKS.precision)
-        weights = tl.exp2((scores - row_max) * _SCALE_IN_BASE_2 - log_total)
+        weights = tl.exp2((scores - row_max) * _LOG2_E - log_total)
         grad_values = dot(tl.trans(weights.to(keys.dtype)), grads, grad_values, keys.dtype, BLOCKS.precision)
         grad_logits = weights * (_pair_products(grads, values, BLOCKS.precision) - delta)
         grad_keys = dot(tl.trans(grad_logits.to(keys.dtype)), queries, grad_keys, keys.dtype, BLOCKS.precision)
-    store(dense(grad_qkv + CHANNELS, 3 * CHANNELS), place, _SCALE * grad_keys)
+    store(dense(grad_qkv + CHANNELS, 3 * CHANNELS), place, grad_keys)
     store(dense(grad_qkv + 2 * CHANNELS, 3 * CHANNELS), place, grad_values)
 
 

@@ -54,10 +54,12 @@ class _Sizes:
     def over_pixels(self, kernel: object, programs: int, *sizes: object) -> Launch:
         return Launch(kernel, (programs,), *sizes, self.unit, self.tile, num_warps=self.warps)
 
-    def filters(self, kernel: object) -> tuple[Launch, Launch]:
-        """For `near` and for `far`."""
-        near = Launch(kernel, self.near_bands.grid, *self.pooled, 0, NEAR, self.near_bands.tile)
-        return near, Launch(kernel, self.far_bands.grid, *self.pooled, NEAR_TAPS.value, FAR, self.far_bands.tile)
+    def filters(self, kernel: object) -> list[Launch]:
+        """For `near` and for `far`. Given no limit, the assembler may spill to save a few registers."""
+        return [
+            Launch(kernel, bands.grid, *self.pooled, first_tap, stencil, bands.tile, maxnreg=128)
+            for bands, first_tap, stencil in ((self.near_bands, 0, NEAR), (self.far_bands, NEAR_TAPS.value, FAR))
+        ]
 
 
 class _Forward(_Sizes):

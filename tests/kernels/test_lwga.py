@@ -17,7 +17,7 @@ def case(name, build, *args, backward=True, tolerance=None, tf32=False, **settin
 
 
 def full_size(name, build, shape, limits, dtype=FP16):
-    return Case(name, partial(build, shape, dtype=dtype), large=True, limits=limits)
+    return Case(name, partial(build, shape, dtype=dtype), large=True, limits=limits, tf32=True)
 
 
 def block(channels, mode, *shape, training=True, **values):
@@ -51,6 +51,7 @@ CASES = [
     full_size("strips-batch", strips_call, (32, 16, 80, 80), limits=Limits(registers=192)),
     full_size("unpool-batch", unpool_call, (32, 16, 80, 80), limits=Limits(vectors=["_add_at_maxima"])),
     full_size("selective-batch", selective_call, (32, 16, 80, 80), limits=Limits()),
+    full_size("selective-batch-fp32", selective_call, (32, 32, 40, 40), dtype=torch.float32, limits=Limits(192)),
 ]
 test_emulated, test_on_gpu, test_compiled = checks_of(CASES)
 
@@ -69,14 +70,35 @@ def test_the_selective_kernel_with_frozen_weights():
     )
 
 
-@pytest.mark.parametrize(("mean", "spread"), [(0, 6), (0, 100), (0, 1e9), (30000, 10000), (30000, 0)])
+def with_overflowing_first_keys(*shape):
+    """The scores of a whole tile of keys are −∞, and the others' are ordinary."""
+    qkv = torch.randn(shape)
+    queries, keys, _ = qkv.flatten(2).chunk(3, 1)
+    queries.fill_(2.0**64)
+    keys.mul_(2.0**-64)[..., :32] = -(2.0**64)
+    return qkv
+
+
+HARD_INPUTS = {
+    "sharp": lambda *shape: torch.randn(shape) * 6,
+    "one-hot": lambda *shape: torch.randn(shape) * 100,
+    "huge": lambda *shape: torch.randn(shape) * 1e9,
+    "16-bit": lambda *shape: torch.randint(1 << 16, shape).float(),
+    "16-bit-tied": lambda *shape: torch.randint(2, shape) * 65535.0,
+    "flat": lambda *shape: torch.full(shape, 30000.0),
+    "nearly-overflowing": lambda *shape: torch.randn(shape).clamp(-1, 1) * 1.2e19,
+    "overflowing": with_overflowing_first_keys,
+}
+
+
+@pytest.mark.parametrize("make", HARD_INPUTS.values(), ids=HARD_INPUTS)
 @on_triton
-def test_attention_is_as_exact_as_plain_fp32(device, mean, spread):
+def test_attention_is_as_exact_as_plain_fp32(device, make):
     def passes(qkv):
         result, grad = result_and_gradients(attention, qkv)
         return [result, *grad.chunk(3, 1)]
 
-    qkv = laid_out((torch.randn(1, 60, 5, 7) * spread + mean).to(device), "sliced").requires_grad_()
+    qkv = laid_out(make(1, 60, 5, 7).to(device), "sliced").requires_grad_()
     with use_backend("reference"):
         plain, exact = passes(qkv), passes(*widened(qkv))
     for ours, theirs, truth in zip(passes(qkv), plain, exact, strict=True):
