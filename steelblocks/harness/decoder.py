@@ -1,4 +1,4 @@
-"""From an image file to the pixels that its header means. OpenImageIO decodes whatever needs decoding."""
+"""From an image file to the pixels that its header means. OpenImageIO decodes the compressed formats."""
 
 import os
 import re
@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 import cv2
 import numpy as np
+from PIL.BmpImagePlugin import BmpImageFile
 
 from steelblocks.harness import pnm, tiff
 from steelblocks.harness.inputs import check_file
@@ -57,7 +58,9 @@ def read_picture(path: Path) -> Picture:
     check_file(path, MAX_FILE_MIB)
     try:
         with path.open("rb") as handle:
-            if header := pnm.read_header(handle.read(2**16)):
+            if (start := handle.read(2**16)).startswith(b"BM"):
+                return _read_bmp(handle)
+            if header := pnm.read_header(start):
                 _check_size(header.width, header.height)
                 return _picture(pnm.read_pixels(path, header), 1, header.white)
             # OpenImageIO takes only names in UTF-8, and those from an archive may not be.
@@ -70,6 +73,18 @@ def read_picture(path: Path) -> Picture:
         raise
     except Exception as error:  # each of Pillow's parsers has its own
         raise ValueError("it is damaged, or is not an image") from error
+
+
+def _read_bmp(handle: BinaryIO) -> Picture:
+    """Many cameras write these, and OpenImageIO takes several times as long over them."""
+    handle.seek(0)
+    file = BmpImageFile(handle)
+    _check_size(*file.size)
+    try:
+        pixels = np.array(file if file.mode in ("L", "RGB") else file.convert("RGB"))
+    except (OSError, ValueError) as error:
+        raise ValueError("it is truncated or damaged") from error
+    return _picture(np.atleast_3d(pixels), 1, 255)
 
 
 @contextmanager

@@ -130,7 +130,7 @@ def test_a_pgm_with_windows_line_ends(tmp_path, end):
     np.testing.assert_array_equal(read_image(path), values)
 
 
-@pytest.mark.parametrize("suffix", [".png", ".tif", ".pgm"])
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".pgm", ".bmp"])
 def test_a_line_scan_strip_is_read_whole(tmp_path, suffix):
     strip = np.resize(GREY, (70_000, 2))
     np.testing.assert_array_equal(read_image(put(tmp_path / f"a{suffix}", strip)), strip)
