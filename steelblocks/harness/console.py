@@ -22,7 +22,7 @@ def say(text: str) -> None:
 def progress_bar(shown: bool = True) -> Progress:
     console = Console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    hidden = not (shown and console.is_terminal)
+    console.quiet = hidden = not (shown and console.is_terminal)  # older releases end a disabled bar with a blank line
     return Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty(), disable=hidden)
 
 

@@ -6,6 +6,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import cv2
 import pytest
 import safetensors.torch
 
@@ -173,6 +174,8 @@ def test_an_interrupted_run_of_release_0_1_ends_as_it_did_there(tmp_path, no_plo
     assert command("train", write_set(tmp_path / "data"), "--out", tmp_path / "run", "--resume --device cpu") == 0
     last = read_checkpoint(tmp_path / "run" / "last.safetensors")
     losses = [last.training["history"][3][f"{term}_loss"] for term in ("box", "class", "dfl")]
-    assert losses == pytest.approx([0.147066, 116.007, 0.0838403], rel=1e-3)
-    assert last.model.model[23].cv3[0][2].bias.tolist() == pytest.approx([4.66603e-06, 7.81151e-07], rel=1e-3)
+    expected = [0.147066, 116.007, 0.0838403, 4.66603e-06, 7.81151e-07]
+    if cv2.__version__.startswith("4."):  # which warps pictures a little differently, in that release too
+        expected = [0.141489, 116.058, 0.0803220, 4.68481e-06, 8.01164e-07]
+    assert losses + last.model.model[23].cv3[0][2].bias.tolist() == pytest.approx(expected, rel=1e-3)
     assert last.trained_on == keys_and_likenesses(read_dataset(tmp_path / "data"))
