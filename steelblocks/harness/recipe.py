@@ -7,7 +7,7 @@ NMS_IOU = 0.7
 MAX_IMAGE_SIZE = 8192
 
 
-def check_number(name: str, value: Any, kind: type, least: float, most: float) -> None:
+def check_number(name: str, value: Any, kind: Any, least: float, most: float) -> None:
     """An int serves as a float, and a bool as neither."""
     if isinstance(value, bool) or not isinstance(value, kind | int) or not least <= value <= most:
         wanted = "an integer" if kind is int else "a number"

@@ -45,7 +45,7 @@ def _zero(*layers: nn.Module | None) -> None:
             parameter.zero_()
 
 
-def _convert_units(old: State, source: Detector, model: Detector) -> list[nn.Module]:
+def _convert_units(old: State, source: Detector, model: Detector) -> Sequence[nn.Module]:
     """Between ConvBnAct and RepConv, merged or not. Gives the BatchNorms that now only add a merged filter's bias."""
     layers, adders = dict(model.named_modules()), []
     for name, before in source.named_modules():
@@ -130,7 +130,9 @@ def _grown(tensor: Tensor, like: Tensor) -> Tensor:
     return torch.cat([tensor, like[len(tensor) :]]) if tensor.dim() and tensor.shape[1:] == like.shape[1:] else tensor
 
 
-def _measure_statistics(model: Detector, norms: list[nn.Module], adders: list[nn.Module], images: Tensor) -> None:
+def _measure_statistics(
+    model: Detector, norms: Sequence[nn.Module], adders: Sequence[nn.Module], images: Tensor
+) -> None:
     """Gives `norms` the statistics of their inputs, as training will. The `adders` among them keep their function."""
 
     def measure(norm: Any, inputs: tuple[Tensor]) -> None:

@@ -149,7 +149,7 @@ def deform_conv2d(
         bias: O values.
         mask: N×GK×Ho×Wo, a factor on each sample.
     """
-    window = {
+    window: dict[str, Any] = {
         "stride": pair("stride", stride, 1),
         "padding": pair("padding", padding, 0),
         "dilation": pair("dilation", dilation, 1),
