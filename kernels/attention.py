@@ -178,7 +178,7 @@ def _attention_query_grads(qkv, grad_output, saved, row_terms, grad_qkv, length:
         grad_queries = dot(grad_logits, keys, grad_queries, keys.dtype, BLOCKS.precision)
         weighted_keys = dot(weights, keys, weighted_keys, keys.dtype, BLOCKS.precision)
     error /= total
-    grad_queries = (grad_queries - error[:, None] * weighted_keys) * (_SCALE / total)[:, None]
+    grad_queries = (grad_queries - error[:, None] * weighted_keys) / total[:, None] * _SCALE
     grad_queries = tl.where((total == 1)[:, None], 0.0, grad_queries)  # one key has it all, so this is only rounding
     tl.store(pointers_to(dense(grad_qkv, 3 * BLOCKS.channels), rows.place), grad_queries, rows.own)
     tl.store(_per_row(row_terms, rows, length, 0, 2), tl.log2(total), rows.place.valid)

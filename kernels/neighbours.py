@@ -52,7 +52,7 @@ def mask_near(spot, dy, dx):
 
 @triton.jit
 def pointers_near(view, spot, dy, dx):
-    return pointers_to(view, spot.place) + tl.cast(dy * spot.width + dx, tl.int64) * view.pixel_stride
+    return pointers_to(view, spot.place) + tl.cast(spot.width * dy + dx, tl.int64) * view.pixel_stride
 
 
 @triton.jit

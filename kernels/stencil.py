@@ -70,8 +70,8 @@ def correlate(
 ):
     """A tile for each row of the bands."""
     totals = (zeros_over(spot.y, spot.place.channel),) * STENCIL.rows
-    idle = tl.maximum(STENCIL.size // 2 - (spot.width - 1) // STENCIL.dilation, 0)  # columns that meet only padding
-    for column in range(idle, STENCIL.size - idle):
+    reach = tl.minimum((spot.width - 1) // STENCIL.dilation, STENCIL.size // 2)  # further columns meet only padding
+    for column in range(-reach + STENCIL.size // 2, reach + STENCIL.size // 2 + 1):
         values = _column(READ, source, spot, column, STENCIL)
         for row in tl.static_range(STENCIL.size):
             tap = row * STENCIL.size + column

@@ -5,7 +5,7 @@ import torch
 
 from steelblocks import LWGA, use_backend
 from steelblocks.ops.attention import attention
-from tests.kernels.cases import Case, Limits, checks_of, compare, on_triton
+from tests.kernels.cases import Case, Limits, checks_of, compare, on_triton, traced_on_triton
 from tests.lwga_calls import attention_call, pool_call, selective_call, strips_call, tied_map, unpool_call
 from tests.maps import assert_all_close, feature_map, laid_out, result_and_gradients, widened
 
@@ -27,6 +27,7 @@ def block(channels, mode, *shape, training=True, **values):
 ATTENTION = ["_attention_forward", "_attention_query_grads", "_attention_key_grads"]
 CASES = [
     case("strips", strips_call, (2, 4, 25, 59), make=tied_map, layout="sliced"),
+    case("strips-running-weights-only", strips_call, (2, 4, 7, 8), batch=False, grad=False, layout="sliced"),
     case("strips-fp16", strips_call, (1, 16, 9, 4), dtype=FP16),
     case("strips-wide-frozen", strips_call, (2, 36, 4, 2), batch=False, learns=False, dtype=BF16, layout="contiguous"),
     case("attention", attention_call, (2, 20, 5, 7), layout="sliced"),
@@ -54,12 +55,13 @@ CASES = [
     full_size("selective-batch-fp32", selective_call, (32, 32, 40, 40), dtype=torch.float32, limits=Limits(192)),
 ]
 test_emulated, test_on_gpu, test_compiled = checks_of(CASES)
+each_windowed = pytest.mark.parametrize(
+    "build", [strips_call, partial(selective_call, weight_layout="contiguous")], ids=["strips", "selective"]
+)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 5), (2, 7), (3, 2), (4, 6)], ids=str)
-@pytest.mark.parametrize(
-    "build", [strips_call, partial(selective_call, weight_layout="contiguous")], ids=["strips", "selective"]
-)
+@each_windowed
 def test_sides_too_short_for_the_windows(build, size):
     compare(case("thin", build, (5, 4, *size), layout="sliced"), "cpu")
 
@@ -110,3 +112,12 @@ def test_attention_averages_the_largest_values(device):
     qkv = torch.zeros(1, 60, 5, 7, device=device)
     qkv[:, 40:] = 3e38
     assert_all_close([attention(laid_out(qkv, "sliced"))], [qkv[:, 40:]])
+
+
+@each_windowed
+@traced_on_triton
+def test_opcheck(device, build):
+    """Only Triton saves these operations' extra tensors, so the CPU's checks do not see their fakes."""
+    with torch.device(device):
+        call, *tensors = build((2, 4, 4, 5), layout="sliced")
+    torch.library.opcheck(call.operation.forward_op, (tensors, "triton"), call.options)
