@@ -18,6 +18,7 @@ INTERPRETING: bool = triton.knobs.runtime.interpret
 MAX_PLANS = 4096
 
 Plan = TypeVar("Plan")
+_runtime = triton.knobs.runtime
 
 
 def _kernel_error(error: BaseException) -> KernelError:
@@ -79,11 +80,15 @@ class Launch:
         self.run: Callable[..., None] | None = None
 
     def __call__(self, *first: Any) -> None:
-        if self.run is not None:
-            return self.run(*first, *self.last)
+        hook = _runtime.launch_enter_hook  # a profiler's
+        if self.run is not None and not getattr(hook, "calls", hook):
+            return self.run(self.stream(), *self.binary, *first, *self.last)
         compiled = self.kernel[self.grid](*first, *self.last, **self.options)
         if compiled is not None and compiled.function is not None:  # it is loaded on a device
-            self.run = compiled[self.grid]
+            driver = triton.runtime.driver.active
+            self.stream: Callable[[], int] = functools.partial(driver.get_current_stream, driver.get_current_device())
+            self.binary: tuple[Any, ...] = compiled.function, compiled.packed_metadata, None, None, None  # and no hooks
+            self.run = functools.partial(compiled.run, *self.grid)
 
 
 _plans: dict[Hashable, Any] = {}

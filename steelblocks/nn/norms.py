@@ -26,10 +26,20 @@ def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 def is_fusable(norm: Any) -> bool:
     """False for SyncBatchNorm, a norm that lacks some of its tensors, and any other that must be called as a module."""
-    if not is_plain(norm, nn.BatchNorm2d) or norm.weight is None or norm.bias is None:
+    if not is_plain(norm, nn.BatchNorm2d):
         return False
-    missing = [buffer is None for buffer in norm._buffers.values()]
-    return len(missing) == 3 and (not any(missing) or (all(missing) and not norm.track_running_stats))
+    get = norm._buffers.get
+    if get("running_mean") is None or get("running_var") is None or get("num_batches_tracked") is None:
+        if norm.track_running_stats or norm.running_mean is not None or norm.running_var is not None:
+            return False
+    weight, bias = _affine(norm)
+    return weight is not None and bias is not None
+
+
+def _affine(norm: Any) -> tuple[Any, Any]:
+    """A module's attributes take several times as long, but a wrapper such as FSDP may have put the tensors there."""
+    table = norm._parameters
+    return (table["weight"], table["bias"]) if "weight" in table and "bias" in table else (norm.weight, norm.bias)
 
 
 def uses_batch(norm: Any) -> bool:
@@ -39,10 +49,10 @@ def uses_batch(norm: Any) -> bool:
 def norm_tensors(norm: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Weight, bias, mean and variance for an operation; the last two are None where the batch's are to be used."""
     if norm.training or (mean := norm.running_mean) is None:
-        return norm.weight, norm.bias, None, None
+        return *_affine(norm), None, None
     if torch.is_grad_enabled():  # autograd saves them, and a training call may update them before backward
-        return norm.weight, norm.bias, mean.clone(), norm.running_var.clone()
-    return norm.weight, norm.bias, mean, norm.running_var
+        return *_affine(norm), mean.clone(), norm.running_var.clone()
+    return *_affine(norm), mean, norm.running_var
 
 
 def running_of(norm: Any, count: int) -> Running | None:

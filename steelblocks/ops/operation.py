@@ -28,7 +28,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from steelblocks import backends
 from steelblocks.layout import in_format_of, memory_format
-from steelblocks.ops.track import KERNEL_DTYPES, Running, update
+from steelblocks.ops.track import KERNEL_DTYPES, Running, buffers_for_kernels, update
 from steelblocks.tracing import is_exporting
 
 Tensors = Sequence[Tensor | None]
@@ -158,7 +158,7 @@ class Operation:
     def run(self, backend: str, tensors: Sequence[Any], options: Options, running: Buffers = ()) -> Sequence[Tensor]:
         """The call, on the back end that `backend` named for it."""
         outputs: Sequence[Tensor]
-        tracker, compiling = "reference", torch.compiler.is_compiling()
+        tracker, moved, compiling = "reference", [], torch.compiler.is_compiling()
         if backend == "reference":
             result, *statistics = self.reference(*tensors, **options)
             outputs = [in_format_of(result, tensors[0]) if self.keeps_format else result, *statistics]
@@ -169,24 +169,23 @@ class Operation:
             outputs = self.forward_op(list(tensors), backend, **options)
         else:
             given = options
-            if any(running) and all(r is None or r.suits_kernels(tensors[0].device) for r in running):
+            if moved := buffers_for_kernels(running, tensors[0]):
                 tracker = backend
                 if backend == "triton":
                     given = {**options, "running": running}
             if needs_grad(*tensors):
-                outputs = _Function.apply((self, self._forward, backend, options, given), *tensors)
+                outputs = _apply((self, self._forward, backend, options, given), *tensors)
             else:
                 outputs = self._forward(tensors, backend, given)
         if not compiling:
             for served in backends.records:
                 served.setdefault(self.name, set()).add("reference" if self._has_failed(backend) else backend)
-        if any(running):
-            if tracker != "triton" or self._has_failed(backend):
-                for statistics, buffers in zip(self.by_norm(outputs[1], *tensors), running, strict=False):
-                    if buffers is not None:
-                        update(statistics, buffers, "cpu" if tracker == "cpu" else "reference")
-            if tracker != "reference":
-                torch.autograd.graph.increment_version([x for r in running if r is not None for x in r[:3]])
+        if (tracker != "triton" or self._has_failed(backend)) and any(running):
+            for statistics, buffers in zip(self.by_norm(outputs[1], *tensors), running, strict=False):
+                if buffers is not None:
+                    update(statistics, buffers, "cpu" if tracker == "cpu" else "reference")
+        if moved:
+            torch._C._increment_version(moved)
         return outputs
 
     def _has_failed(self, backend: str) -> bool:
@@ -287,11 +286,6 @@ class Operation:
             return torch.autograd.grad(result, wanted, grad, create_graph=create_graph, materialize_grads=True)
 
 
-def _with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:
-    """A saved-tensor hook need keep only the values."""
-    return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
-
-
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -312,7 +306,9 @@ class _Function(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         operation, backend, options, strides = ctx.call
         needs, saved = ctx.needs_input_grad[1:], ctx.saved_tensors
-        tensors, extras = saved[: len(needs)], list(map(_with_strides, saved[len(needs) :], strides))
+        tensors, extras = saved[: len(needs)], saved[len(needs) :]
+        if list(map(Tensor.stride, extras)) != strides:  # a saved-tensor hook need keep only the values
+            extras = [x.new_empty_strided(x.shape, own).copy_(x) for x, own in zip(extras, strides, strict=True)]
         if torch.is_grad_enabled() or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(grad):
             grads = operation._reference_gradients(grad, needs, tensors, options)
         elif _observed((grad, *tensors)):
@@ -322,3 +318,7 @@ class _Function(torch.autograd.Function):
             grads = operation._kernel_gradients(grad, extras, needs, tensors, backend, options)
         remaining = iter(grads)
         return None, *[next(remaining) if need else None for need in needs]
+
+
+# What `_Function.apply` ends in, once it has ruled out the transforms that never get this far.
+_apply = super(torch.autograd.Function, _Function).apply  # type: ignore[misc]

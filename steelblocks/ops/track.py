@@ -3,6 +3,7 @@
 The Triton kernels move them on their way. The CPU has a kernel for it, and tracers and transforms get plain PyTorch.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,16 +23,22 @@ class Running(NamedTuple):
     momentum: float | None  # None for the average of all batches
     count: int  # type: ignore[assignment]
 
-    def suits_kernels(self, device: torch.device) -> bool:
-        mean, variance, batches, momentum, _ = self
-        return (
+
+def buffers_for_kernels(running: Sequence[Running | None], like: Tensor) -> list[Tensor]:
+    """All the buffers, or none if a kernel on the device of `like` could not move one of them."""
+    buffers: list[Tensor] = []
+    for mean, variance, batches, momentum, _ in filter(None, running):
+        if not (
             momentum is not None
             and type(mean) is type(variance) is type(batches) is Tensor
             and mean.dtype is variance.dtype in KERNEL_DTYPES
             and batches.dtype is torch.int64
             and mean.stride() == variance.stride() == (1,)
-            and mean.device == variance.device == batches.device == device
-        )
+            and mean.device == variance.device == batches.device == like.device
+        ):
+            return []
+        buffers += mean, variance, batches
+    return buffers
 
 
 def update(statistics: Tensor, running: Running, backend: str) -> None:

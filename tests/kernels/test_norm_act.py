@@ -24,7 +24,7 @@ def fused(shape, modes, activation="silu", **settings):
     return lambda: (call, *arguments(shape, modes, **settings))
 
 
-KERNELS = ["_norm_act_moments", "_norm_act_forward", "_norm_act_sums", "_norm_act_backward"]
+KERNELS = ["norm_act_moments", "norm_act_forward", "norm_act_sums", "norm_act_backward"]
 CASES = [
     Case("one-branch", fused((3, 70, 9, 7), "b")),
     Case("three-branches", fused((2, 5, 13, 11), "bbb", skip=True)),
