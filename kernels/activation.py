@@ -25,11 +25,18 @@ def _normal_tail(x):
 
 
 @triton.jit
+def gelu_with_derivative(x):
+    tail, density = _normal_tail(x), tl.exp2(x * x * -0.7213475204444817 - 1.3257480647361592)
+    cdf = tl.where(x < 0, tail, 1.0 - tail)
+    return x * cdf, cdf + x * density
+
+
+@triton.jit
 def activate(x, KIND: tl.constexpr):
     if KIND == SILU:
         x = x * sigmoid(x)
     elif KIND == GELU:
-        x = tl.fma(-tl.abs(x), _normal_tail(x), tl.maximum(x, 0.0))
+        x = tl.maximum(x, 0.0) - tl.abs(x) * _normal_tail(x)
     elif KIND == SIGMOID:
         x = sigmoid(x)
     return x
@@ -42,11 +49,11 @@ def derivative(x, KIND: tl.constexpr):
         gate = sigmoid(x)
         result = gate * (1.0 + x * (1.0 - gate))
     elif KIND == GELU:
-        tail, density = _normal_tail(x), tl.exp2(x * x * -0.7213475204444817 - 1.3257480647361592)
-        result = tl.where(x < 0, tail, 1.0 - tail) + x * density
+        _, result = gelu_with_derivative(x)
     elif KIND == SIGMOID:
         small = tl.exp2(tl.abs(x) * -1.4426950408889634)  # σ · (1 − σ) would cancel near 1
-        result = small / ((1.0 + small) * (1.0 + small))
+        root = tl.rsqrt(1.0 + small)
+        result = small * (root * root) * (root * root)
     else:
         result = tl.full(x.shape, 1.0, tl.float32)
     return result

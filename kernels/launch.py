@@ -52,7 +52,6 @@ class _Kernel(triton.JITFunction):
                 raise
             except Exception as error:
                 raise _kernel_error(error) from error
-            del compiled._init_handles
 
         compiled._init_handles = load_or_raise
         return compiled

@@ -35,25 +35,30 @@ class _Blocks(NamedTuple):
 
 
 @functools.cache
-def _blocks(channels: int, hidden: int, is_fp32: bool, precision: str) -> _Blocks:
-    step = block_size(channels, 16, 32 if is_fp32 else 64)
-    units = block_size(hidden, 16, 128 if channels <= step else 64)
-    columns = block_size(channels, 16, 64 if is_fp32 else 128)
-    tile = Tile(32 if is_fp32 else 64, columns, channels, cdiv(channels, columns))
-    network = Network(hidden, units, step, channels <= step, tl.constexpr(precision))
-    return _Blocks(tile, network, 8 if units == 128 else 4, 2, 1 if units == 128 else 3 if columns <= 32 else 2)
+def _blocks(channels: int, hidden: int, is_fp32: bool, precision: str, backward: bool) -> _Blocks:
+    is_wide = backward and not is_fp32 and channels > 64  # its sums over the pixels then fill the registers
+    is_split = is_fp32 and precision != "tf32"  # each operand is then held twice
+    step = block_size(channels, 16, 32 if is_fp32 else 128 if is_wide and channels <= 128 else 64)
+    units = block_size(hidden, 16, 128 if channels <= 64 and not is_split else 64)
+    columns = block_size(channels, 16, 64 if is_fp32 else 256 if is_wide else 128)
+    pixels = 32 if is_fp32 or (backward and hidden > units and columns < 256) else 64
+    tile = Tile(pixels, columns, channels, cdiv(channels, columns))
+    network = Network(hidden, units, step, channels <= step, False, tl.constexpr(precision))
+    if units == 128 or columns == 256:
+        return _Blocks(tile, network, warps=8, stages=2, per_processor=1)
+    return _Blocks(tile, network, warps=4, stages=2, per_processor=3 if columns <= 32 else 2)
 
 
 class _Call:
     """What all the launches of one call share."""
 
-    def __init__(self, parts: Sequence[Tensor], layers: Layers) -> None:
+    def __init__(self, parts: Sequence[Tensor], layers: Layers, backward: bool) -> None:
         first = self.first = parts[0]
         if len(parts) > 1:
             parts = [x.contiguous(memory_format=torch.channels_last) for x in parts]
         self.parts, self.pixels = tuple(map(flat_view, parts)), first.numel() // first.shape[1]
         self.hidden, self.channels = layers.expand.shape[:2]
-        blocks = _blocks(self.channels, self.hidden, first.element_size() == 4, conv_precision())
+        blocks = _blocks(self.channels, self.hidden, first.element_size() == 4, conv_precision(), backward)
         self.sizes, self.options = (
             (blocks.tile, blocks.network),
             {"num_warps": blocks.warps, "num_stages": blocks.stages},
@@ -99,7 +104,7 @@ def forward(
     *tensors: Any, eps: float, out_eps: float, gated: bool, running: Sequence[Running | None] = (None,)
 ) -> list[Tensor]:
     parts, layers = parts_and_layers(tensors)
-    call, logits, out_norm = _Call(parts, layers), None, None
+    call, logits, out_norm = _Call(parts, layers, backward=False), None, None
     if layers.mean is None:
         statistics, unwritten = call.batch_statistics(), None
         norm = norm_of(layers.weight, layers.bias, statistics[0], statistics[1], eps, running[0])
@@ -124,14 +129,18 @@ def backward(
 ) -> list[Tensor | None]:
     parts, layers = parts_and_layers(tensors)
     parts_needed, needed = parts_and_layers(needs)
-    call, norm = _Call(parts, layers), norm_of(layers.weight, layers.bias, layers.mean, layers.variance, eps)
+    call, norm = (
+        _Call(parts, layers, backward=True),
+        norm_of(layers.weight, layers.bias, layers.mean, layers.variance, eps),
+    )
     statistics, *saved = extras
     logits = flat_view(saved[0] if saved else call.result(norm)) if gated else None
     grid = call.sweep_grid()
     partials = statistics.new_empty((grid[1], 2 + 2 * call.channels, call.hidden))
     inputs = call.parts, call.expand, call.reduce, norm, statistics, flat_view(grad_output), logits, partials
 
-    mlp_backward[grid](*inputs, None, None, call.pixels, False, *call.sizes, **call.options)
+    tile, network = call.sizes
+    mlp_backward[grid](*inputs, None, None, call.pixels, False, tile, network._replace(repeats=True), **call.options)
     grad_parts: Sequence[Tensor | None] = [None] * len(parts)
     if any(parts_needed):
         grad_input = call.empty_map()

@@ -7,7 +7,7 @@ part's row of `partials`: the gradients of the norm's bias and weight and of `re
 
 import triton.language as tl
 
-from .activation import GELU, activate, derivative, sigmoid
+from .activation import gelu_with_derivative, sigmoid
 from .batch_norm import saved_terms
 from .launch import kernel
 from .pixel_mlp_tiles import load_weights, product, project, read_grad, read_input
@@ -55,21 +55,23 @@ def mlp_backward(
         place = locate(tile, channel, pixels, TILE)
         hidden = project(expand, before, parts, None, None, unit, tile, pixels, TILE, NET)
         grad = project(reduce, after, parts, grad_output, logits, unit, tile, pixels, TILE, NET)
-        # Past the last pixel the products are of zeros, whose distance from the mean could overflow half precision.
-        centred = tl.where(place.valid[None, :], hidden - terms.mean[:, None], 0.0)
-        inner = centred * terms.scale[:, None] + terms.bias[:, None]
-        grad *= derivative(inner, GELU)
+        # The hidden values of a zero past the last pixel could overflow half precision. The first sweep has none.
+        centred = hidden - terms.mean[:, None]
+        if not NET.repeats:
+            centred = tl.where(place.valid[None, :], centred, 0.0)
+        active, gelu_derivative = gelu_with_derivative(centred * terms.scale[:, None] + terms.bias[:, None])
+        grad *= gelu_derivative
         if not SECOND:
             grad_bias += tl.sum(grad, 1)
             grad_weight += tl.sum(grad * centred, 1)
             grad_z = read_grad(parts, grad_output, logits, place)
-            grad_matrix = product(activate(inner, GELU), grad_z, grad_matrix, parts, NET)
+            grad_matrix = product(active, grad_z, grad_matrix, parts, NET)
         else:
             grad = (
                 grad * terms.scale[:, None] - grad_bias[:, None] - centred * (grad_weight * terms.inverse_std)[:, None]
             )
             grad = grad.to(parts[0].pointer.dtype.element_ty)
-            grad_matrix = product(grad, read_input(parts, place, TILE), grad_matrix, parts, NET)
+            grad_matrix = product(grad, read_input(parts, place, pixels, TILE, NET), grad_matrix, parts, NET)
             direct = zeros_over(place.pixel, channel)
             if logits is not None:
                 direct = load(grad_output, place) * (1.0 + sigmoid(load(logits, place)))

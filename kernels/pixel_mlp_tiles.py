@@ -22,6 +22,7 @@ class Network(NamedTuple):
     units: int  # hidden channels in a block
     step: int  # channels in a step of a product
     resident: bool  # the step covers every channel, and a program keeps its weights
+    repeats: bool  # past its end, x repeats its last pixel, and is not zero
     precision: tl.constexpr  # or Triton 3.6 could not pass it on
 
 
@@ -31,13 +32,17 @@ def product(a, b, total, parts, NET: tl.constexpr):
 
 
 @triton.jit
-def read_input(parts, place, TILE: tl.constexpr):
+def read_input(parts, place, pixels, TILE: tl.constexpr, NET: tl.constexpr):
     """A tile of x, in its own dtype, from parts that have one pitch."""
     PART: tl.constexpr = TILE.map_channels // len(parts)
     columns = parts[0].pointer + place.channel
     for index in tl.static_range(1, len(parts)):
         columns = tl.where(place.channel < index * PART, columns, parts[index].pointer + (place.channel - index * PART))
-    return tl.load(columns[None, :] + place.pixel[:, None] * parts[0].pixel_stride, place.mask, 0.0)
+    if NET.repeats:
+        pixel, mask = tl.minimum(place.pixel, pixels - 1), (place.channel < TILE.map_channels)[None, :]
+    else:
+        pixel, mask = place.pixel, place.mask
+    return tl.load(columns[None, :] + pixel[:, None] * parts[0].pixel_stride, mask, 0.0)
 
 
 @triton.jit
@@ -47,7 +52,7 @@ def read_grad(parts, grad_output, logits, place):
         grad = tl.load(pointers_to(grad_output, place), place.mask, 0.0)
     else:
         grad = load(grad_output, place) * load(parts[0], place) * derivative(load(logits, place), SIGMOID)
-    return grad
+    return grad.to(parts[0].pointer.dtype.element_ty)
 
 
 @triton.jit
@@ -60,8 +65,12 @@ def load_weights(weight, IS_REDUCE: tl.constexpr, unit, channel, parts, TILE: tl
 
 
 @triton.jit
-def _add_step(total, weights, parts, grad_output, logits, place, TILE: tl.constexpr, NET: tl.constexpr):
-    values = read_input(parts, place, TILE) if grad_output is None else read_grad(parts, grad_output, logits, place)
+def _add_step(total, weights, parts, grad_output, logits, place, pixels, TILE: tl.constexpr, NET: tl.constexpr):
+    values = (
+        read_input(parts, place, pixels, TILE, NET)
+        if grad_output is None
+        else read_grad(parts, grad_output, logits, place)
+    )
     return product(weights, tl.trans(values), total, parts, NET)
 
 
@@ -74,12 +83,11 @@ def project(weight, resident, parts, grad_output, logits, unit, tile, pixels, TI
     total = zeros_over(unit, tl.arange(0, TILE.pixels))
     if NET.resident:
         place = locate(tile, tl.arange(0, NET.step), pixels, TILE)
-        total = _add_step(total, resident, parts, grad_output, logits, place, TILE, NET)
+        total = _add_step(total, resident, parts, grad_output, logits, place, pixels, TILE, NET)
     else:
         for first in range(0, TILE.map_channels, NET.step):
             channel = first + tl.arange(0, NET.step)
             weights = load_weights(weight, grad_output is not None, unit, channel, parts, TILE, NET)
-            total = _add_step(
-                total, weights, parts, grad_output, logits, locate(tile, channel, pixels, TILE), TILE, NET
-            )
+            place = locate(tile, channel, pixels, TILE)
+            total = _add_step(total, weights, parts, grad_output, logits, place, pixels, TILE, NET)
     return total

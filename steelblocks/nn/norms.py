@@ -29,9 +29,9 @@ def is_fusable(norm: Any) -> bool:
     if not is_plain(norm, nn.BatchNorm2d):
         return False
     get = norm._buffers.get
-    if get("running_mean") is None or get("running_var") is None or get("num_batches_tracked") is None:
-        if norm.track_running_stats or norm.running_mean is not None or norm.running_var is not None:
-            return False
+    incomplete = get("running_mean") is None or get("running_var") is None or get("num_batches_tracked") is None
+    if incomplete and (norm.track_running_stats or norm.running_mean is not None or norm.running_var is not None):
+        return False
     weight, bias = _affine(norm)
     return weight is not None and bias is not None
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from steelblocks import ConvBnAct, RepConv
+from steelblocks.nn.norms import normalise
 from steelblocks.ops import norm_act
 from tests.kernels.cases import Case, Limits, checks_of, on_triton
 from tests.maps import feature_map
@@ -60,7 +61,7 @@ CASES = [
         limits=Limits(registers=128, vectors=KERNELS, architectures=[90]),
     ),
 ]
-test_interpreted, test_on_gpu, test_compiled = checks_of(CASES)
+test_emulated, test_on_gpu, test_compiled = checks_of(CASES)
 
 
 @pytest.mark.parametrize("layout", ["channels_last", "contiguous"])
@@ -74,3 +75,20 @@ def test_expanded_gradient(device, layout):
     actual = torch.autograd.grad(result.sum(), leaves)
     torch.testing.assert_close(actual, expected)
     assert len({grad.data_ptr() for grad in actual}) == len(actual)  # clipping scales each in place
+
+
+@pytest.mark.parametrize(
+    ("momentum", "dtype"), [(0.03, torch.float32), (1.0, torch.float32), (None, torch.float32), (0.7, torch.bfloat16)]
+)
+@on_triton
+def test_running_statistics_over_several_steps(device, momentum, dtype):
+    """Later steps launch the binaries that the first one found, on other tensors."""
+    ours, theirs = (torch.nn.BatchNorm2d(5, momentum=momentum, device=device, dtype=dtype) for _ in range(2))
+    for step in range(3):
+        with torch.device(device):
+            x = feature_map(2, 5, 4, 3, dtype=dtype, mean=step + 1.0)
+        versions = [buffer._version for buffer in ours.buffers()]
+        tolerance = {"rtol": 2e-2, "atol": 2e-2} if dtype == torch.bfloat16 else {}
+        torch.testing.assert_close(normalise([x], [ours]), theirs(x), **tolerance)
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), **tolerance)
+        assert all(buffer._version > version for buffer, version in zip(ours.buffers(), versions, strict=True))

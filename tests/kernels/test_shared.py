@@ -52,6 +52,14 @@ def test_dot_accumulates_in_fp32(device, dtype):
     torch.testing.assert_close(result, (a.double() @ b.double()).float())
 
 
+@on_triton
+def test_dot_rounds_to_tf32(device):
+    """Truncating would drop the last two bits of 1 + 3·2⁻¹², which round up to 2⁻¹⁰."""
+    a, result = torch.full((16, 16), 1 + 3 * 2**-12, device=device), torch.empty(16, 16, device=device)
+    _product[(1,)](a, -torch.eye(16, device=device), result, "tf32")
+    assert torch.equal(result, torch.full_like(a, -1 - 2**-10))
+
+
 @pytest.mark.parametrize(("allowed", "expected"), [(True, "tf32"), (False, "tf32x3")])
 def test_precision_follows_torch(allowed, expected):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
