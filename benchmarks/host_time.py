@@ -41,7 +41,8 @@ def microseconds(blocks):
 def main():
     torch.set_num_threads(1)
     unit = nn.Sequential(nn.Conv2d(CHANNELS, CHANNELS, 1, bias=False), nn.BatchNorm2d(CHANNELS), nn.SiLU())
-    pairs = (ConvBnAct(CHANNELS, CHANNELS), unit), (RepConv(CHANNELS, CHANNELS), PlainRepConv(CHANNELS, CHANNELS))
+    block = RepConv(CHANNELS, CHANNELS)
+    pairs = (ConvBnAct(CHANNELS, CHANNELS), unit), (block, PlainRepConv(block))
     with emulate(sample=0), mock.patch.object(driver._Launcher, "__call__", lambda *arguments: None):
         for pair in pairs:
             ours, theirs = microseconds(pair)
