@@ -52,7 +52,7 @@ class Program(NamedTuple):
     pixels: int
     warps: int
     resident: int  # the warps that a multiprocessor holds, by the kernel's registers
-    slice_block: int = 32
+    slice_block: int = 32  # this and the next are `Sizes`'s
     stages: int = 2
 
 
@@ -63,7 +63,8 @@ class Programs(NamedTuple):
     branch_backward: Program
 
 
-# By the block of channels, and the bytes in a value. Up to 32 channels none spills, and all fit 99 KB of shared memory.
+# By the block of channels, and the bytes in a value. All fit 99 KB of shared memory. Up to 32 channels none spills,
+# unless fp32 goes without TF32.
 _PROGRAMS = {
     (16, 2): Programs(Program(64, 2, 16), Program(64, 2, 16), Program(32, 2, 8), Program(32, 2, 12)),
     (16, 4): Programs(Program(32, 2, 16), Program(64, 2, 16), Program(16, 2, 8), Program(32, 2, 8)),
@@ -104,8 +105,9 @@ class _Plan:
         self.result_shape = _, self.channels, result_height, result_width = result_shape(image, weights)
         edges, channels, self.count = 2 * in_channels, self.channels, float(self.images * height * width)
         self.hidden, (self.hidden_block, block) = edges + channels // 2, _blocks(in_channels, channels)
-        *strides, column_stride = image.stride()
-        self.geometry = *strides, tl.constexpr(column_stride), height, width, result_height, result_width
+        image_stride, channel_stride, row_stride, column_stride = image.stride()
+        self.strides = image_stride, channel_stride, row_stride, tl.constexpr(column_stride)
+        self.sides = height, width, result_height, result_width
         programs = _PROGRAMS[block, image.element_size()]
 
         def sizes(program: Program) -> Sizes:
@@ -154,12 +156,15 @@ class _Plan:
         )
         self.reduce_parts = self.reduce_backward.grid[0] // slices
         grid = (norm_programs + cdiv(9 * channels * channels, FILTER_BLOCK.value),)
-        last = self.count, self.reduce_parts, self.reduce_parts // self.images, small
-        self.reduce_grads = Launch(stem_reduce_grads, grid, *last, num_warps=8)
+        parts = self.reduce_parts, self.reduce_parts // self.images
+        self.reduce_grads = Launch(stem_reduce_grads, grid, self.count, *parts, small, num_warps=8)
         self.branch_backward = walk(stem_branch_backward, programs.branch_backward)
         self.hidden_backward = walk(stem_branch_backward, programs.branch_backward)
         self.branch_grads = Launch(stem_branch_grads, (self.hidden,), self.count, small)
         self.gates = Gates(self.images, channels, height * width, weights.attention)
+
+    def stem(self, image: Tensor, packed: Saved) -> Stem:
+        return Stem(image, *self.strides, *self.sides, packed.filters, packed.mix, packed.reduce, packed.terms)
 
 
 def _plan(image: Tensor, tensors: Sequence[Any], others: Sequence[Tensor | None], extras: Saved) -> _Plan:
@@ -175,7 +180,7 @@ def _strided(*tensors: Tensor) -> Convolutions:
 def forward(image: Tensor, *tensors: Any, eps: Sequence[float], running: Sequence[Running | None] = ()) -> list[Tensor]:
     (weights, given), extras = unpack(tensors), Saved(*saved(image, *tensors, eps=eps))
     plan = _plan(image, tensors, [x for buffers in running for x in (buffers[:3] if buffers else (None,))], extras)
-    stem = Stem(image, *plan.geometry, extras.filters, extras.mix, extras.reduce, extras.terms)
+    stem = plan.stem(image, extras)
     statistics = extras.terms.new_empty((2, extras.terms.shape[1]))
     norms = PerNorm(*[norm_of(*norm, *rest) for norm, *rest in itertools.zip_longest(given, eps, running)])
     convolutions = _strided(weights.edge_mix, weights.texture, weights.fusion, weights.reduce)
@@ -209,7 +214,7 @@ def backward(
     (weights, norms), kept = unpack(tensors), Saved(*extras[1:])
     grad_output = grad_output.to(image.dtype).contiguous(memory_format=torch.channels_last)
     plan = _plan(image, tensors, (grad_output, *kept), kept)
-    stem = Stem(image, *plan.geometry, kept.filters, kept.mix, kept.reduce, kept.terms)
+    stem = plan.stem(image, kept)
     empty, channels, parts = kept.terms.new_empty, plan.channels, plan.reduce_parts
     convolutions = weights.edge_mix, weights.texture, weights.fusion, weights.reduce
     grads = _strided(*map(torch.empty_like, convolutions))

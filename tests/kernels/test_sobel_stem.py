@@ -1,12 +1,14 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
 
-from steelblocks import SobelStem
+from steelblocks import ECA, SobelStem
 from tests.gpusim import dry_run
 from tests.gpusim.costs import call_counted
-from tests.kernels.cases import Case, Limits, checks_of
-from tests.maps import feature_map
+from tests.kernels.cases import Case, Limits, checks_of, traced_on_triton
+from tests.maps import assert_all_close, feature_map
 
 KERNELS = ["stem_moments", "stem_features", "stem_result", "stem_reduce_backward", "stem_branch_backward"]
 
@@ -88,7 +90,7 @@ CASES = [
         stem((1, 3, 640, 640), frozen=ALL, dtype=torch.float16),
         backward=False,
         large=True,
-        limits=Limits(vectors=["stem_result"], tensor_cores=["stem_features", "stem_result"]),
+        limits=Limits(registers=144, vectors=["stem_result"], tensor_cores=["stem_features", "stem_result"]),
     ),
     batch(16, torch.float16),
     batch(16, None),
@@ -111,3 +113,16 @@ def test_inference_makes_no_launch_of_torchs():
 def test_a_wide_stem_trains_fused_in_fp32_only_with_tf32(channels, tf32, fused):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
         assert ("stem_reduce_backward" in launched(SobelStem(3, channels), train=True)) == fused
+
+
+@traced_on_triton
+def test_a_compiled_stem_trains_as_an_eager_one(device):
+    """The registered operators must describe what the kernels save, and leave the running statistics to the caller."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        eager, image = nn.Sequential(SobelStem(), ECA(16)), feature_map(2, 3, 13, 21, grad=False)
+    traced = copy.deepcopy(eager)
+    for model in (eager, torch.compile(traced, fullgraph=True, backend="aot_eager")):
+        model(image).square().sum().backward()
+    assert_all_close([p.grad for p in traced.parameters()], [p.grad for p in eager.parameters()])
+    assert_all_close(list(traced.buffers()), list(eager.buffers()))
