@@ -225,6 +225,6 @@ def stem_branch_backward(
     if grad_hidden is None:
         partials += tl.program_id(0).to(tl.int64) * ((S.channels + 6 * WINDOW) * S.hidden_block)
         tl.store(partials + channel[:, None] * S.hidden_block + k[None, :], grad_mix, (channel < S.channels)[:, None])
-        partials += S.channels * S.hidden_block + tl.arange(0, 2 * S.hidden_block)[:, None]
+        partials += tl.arange(0, 2 * S.hidden_block)[:, None] + S.channels * S.hidden_block
         for index in tl.static_range(3):
-            tl.store(partials + (index * WINDOW + tl.arange(0, WINDOW))[None, :] * (2 * S.hidden_block), by_grad[index])
+            tl.store(partials + (tl.arange(0, WINDOW) + index * WINDOW)[None, :] * (2 * S.hidden_block), by_grad[index])

@@ -94,7 +94,7 @@ def stem_result(stem, features, gates, result, norms, statistics, count, PLANAR:
     output = tl.arange(0, S.channel_block)
     total = tl.zeros((S.pixels, S.channel_block), tl.float32)
     for step in range(9 * ((S.channels + S.slice_block - 1) // S.slice_block)):
-        tap, channel = step % 9, step // 9 * S.slice_block + tl.arange(0, S.slice_block)
+        tap, channel = step % 9, tl.arange(0, S.slice_block) + step // 9 * S.slice_block
         y, x = top + tap // 3, left + tap % 3
         inside = (y >= 0) & (y < stem.height) & (x >= 0) & (x < stem.width)
         offsets = tl.cast(tap // 3 * stem.width + tap % 3, tl.int64) * S.channels + channel[None, :]

@@ -78,7 +78,7 @@ def _prepare_norm(stem, norm, moments, parts, statistics, FIRST: tl.constexpr, C
         if moments is None:
             found = load_statistics(norm.mean, norm.variance, channel, COUNT)
         elif S.hidden > FIRST:
-            found = merge_moments(moments, parts, FIRST + channel, S.hidden)
+            found = merge_moments(moments, parts, channel + FIRST, S.hidden)
         else:
             found = merge_moments(moments, parts, channel, S.channels)
         tl.store(statistics + FIRST + channel, found.mean, channel < COUNT)
@@ -107,7 +107,7 @@ def _pack_filter(stem, texture, k, S: tl.constexpr):
         dy, dx = row - 1, column - 1
         sobel = tl.where(k % 2 == 0, dx * (2 - dy * dy), dy * (2 - dx * dx))
         learnt = _read(_at(texture, k - S.edges, channel, row, column), exists & (k >= S.edges) & (k < S.hidden))
-        at = stem.filters + (row * WINDOW + tl.arange(0, WINDOW)) * S.hidden_block + k
+        at = stem.filters + (tl.arange(0, WINDOW) + row * WINDOW) * S.hidden_block + k
         tl.store(at, tl.where(exists & (channel == k // 2), sobel.to(tl.float32), learnt), k < S.hidden_block)
 
 
@@ -119,7 +119,7 @@ def _pack_mix(stem, weights, output, S: tl.constexpr):
     edge_mix = _read(_at(weights.edge_mix, j[:, None], edge[None, :]), (j < half)[:, None] & (edge < S.edges)[None, :])
     tl.store(stem.mix + edge * S.channel_block + output, tl.sum(from_edges[:, None] * edge_mix, 0), edge < S.edges)
     is_texture = (output < S.channels) & (k >= S.edges) & (k < S.hidden)
-    from_texture = _read(_at(weights.fusion, output, half + k - S.edges), is_texture)
+    from_texture = _read(_at(weights.fusion, output, k + half - S.edges), is_texture)
     tl.store(stem.mix + k * S.channel_block + output, from_texture, k >= S.edges)
 
 
@@ -203,7 +203,7 @@ def _unmerge_mix(grad_mix, weights, grads, j, S: tl.constexpr):
     from_edges = _read(_at(weights.fusion, output, j), has_output)
     tl.store(_at(grads.edge_mix, j, edge), tl.sum(by_edge * from_edges[:, None], 0), has_edge)
     tl.store(_at(grads.fusion, output, j), tl.sum(by_edge * edge_mix[None, :], 1), has_output)
-    tl.store(_at(grads.fusion, output, half + j), _read(grad_mix + S.edges + j, has_output), has_output)
+    tl.store(_at(grads.fusion, output, j + half), _read(grad_mix + S.edges + j, has_output), has_output)
 
 
 @kernel
