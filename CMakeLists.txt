@@ -41,7 +41,7 @@ endif()
 set(flags_avx2 -mavx2 -mfma)
 set(flags_avx512 ${flags_avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
 
-file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 foreach(isa ${STEELBLOCKS_ISAS})
   add_kernel_module(_cpu_${isa} ${cpu_sources})
   target_compile_options(_cpu_${isa} PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno ${flags_${isa}})

@@ -27,12 +27,12 @@ from steelblocks.bench.cases import Case
 from steelblocks.bench.check import exact_reference, relative_error
 from steelblocks.bench.measure import fastest
 from steelblocks.bench.workload import waiting
-from steelblocks.harness.batches import Batch
-from steelblocks.harness.images import to_input
-from steelblocks.harness.learner import Learner
-from steelblocks.harness.loss import detection_loss
-from steelblocks.harness.processes import Processes
-from steelblocks.harness.recipe import Recipe
+from steelblocks.harness.data.images import to_input
+from steelblocks.harness.training.batches import Batch
+from steelblocks.harness.training.learner import Learner
+from steelblocks.harness.training.loss import detection_loss
+from steelblocks.harness.training.processes import Processes
+from steelblocks.harness.training.recipe import Recipe
 
 TURNS, BATCH_SIZE, TRAINING_SIDE = 3, 32, 640 if ON_GPU else 224
 STEP_TOLERANCE = 5e-2  # between the gradient that the optimiser gets, and one from eager calls of the same kernels

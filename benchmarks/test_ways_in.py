@@ -107,7 +107,7 @@ def test_deployed(case, contender, record):
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     """Gives a step of the file that `steelblocks export` writes by default, which takes images of any size."""
-    from steelblocks.harness.export import export_onnx
+    from steelblocks.harness.export.onnx_file import export_onnx
 
     @functools.cache
     def content(model):

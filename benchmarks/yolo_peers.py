@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.peers import onnx_step
-from steelblocks.harness.images import to_input
+from steelblocks.harness.data.images import to_input
 
 
 def as_ultralytics(ours):

@@ -1,12 +1,13 @@
 """Which back end serves an operation, and why one is missing.
 
 A back end is a package with one module for each operation that it has kernels for, named as the operation is.
+The module lies at the package's top or in the folder of its family.
 """
 
 import functools
 import importlib
-import importlib.util
 import os
+import pkgutil
 import threading
 import warnings
 from collections.abc import Iterator
@@ -86,8 +87,15 @@ def device_type(x: torch.Tensor) -> str:
 
 
 @functools.cache
+def _module_paths(backend: str) -> dict[str, str]:
+    package = importlib.import_module(PACKAGES[backend])
+    found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    return {module.name.rpartition(".")[2]: module.name for module in found if not module.ispkg}
+
+
+@functools.cache
 def kernels_of(backend: str, operation: str) -> ModuleType:
-    return importlib.import_module(f"{PACKAGES[backend]}.{operation}")
+    return importlib.import_module(_module_paths(backend)[operation])
 
 
 def device_reason(name: str, device_index: int) -> str | None:
@@ -115,7 +123,7 @@ def _candidates(requested: str, device_type: str, operation: str, device_index: 
     for name in order:
         if reason := device_reason(name, device_index):
             _warn_once(f"steelblocks is running without its {name} kernels: {reason}")
-        elif importlib.util.find_spec(f"{PACKAGES[name]}.{operation}") and (name, operation) not in failed:
+        elif operation in _module_paths(name) and (name, operation) not in failed:
             live.append(name)
     return tuple(live)
 

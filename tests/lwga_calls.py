@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from steelblocks.ops import attention, blend, pixel_mlp, pool, selective_kernel, strip_gate, unpool
+from steelblocks.ops.lwga import attention, blend, pixel_mlp, pool, selective_kernel, strip_gate, unpool
 from tests.maps import feature_map, laid_out
 
 

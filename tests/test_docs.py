@@ -13,7 +13,7 @@ import torch
 
 import steelblocks
 from steelblocks.cli import build_parser, main
-from steelblocks.harness import train
+from steelblocks.harness.training import train
 from steelblocks.models import Switches
 from tests.harness.sets import picture, put, write_set
 

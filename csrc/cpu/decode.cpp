@@ -2,7 +2,7 @@
 // so vectors run along the points, as the result does. Threads take runs of blocks.
 #include "cpu/activation.h"
 #include "cpu/parallel.h"
-#include "cpu/reorder.h"
+#include "cpu/reformat.h"
 
 namespace sb {
 namespace {
@@ -31,8 +31,8 @@ void decode_level(const Tensor& box_tensor, const Tensor& class_tensor, const Te
     for (Index block = mine.begin; block < mine.end; ++block) {
       const Index image = block / blocks, first = block % blocks * kLanes, lanes = std::min(kLanes, points - first);
       const auto take = [&](const Image<float>& map, Vec* to) {
-        reorder(map.pixel(image * points + first), reinterpret_cast<float*>(to), {lanes, map.pitch, 1},
-                {map.c, 1, kLanes});
+        reformat_block(map.pixel(image * points + first), reinterpret_cast<float*>(to), {lanes, map.pitch, 1},
+                       {map.c, 1, kLanes});
       };
       const auto put = [&](Index row, Vec value) SB_LAMBDA { store(out.at(image, row, 0, 0) + first, value, lanes); };
       take(boxes, logits), take(classes, logits + boxes.c);

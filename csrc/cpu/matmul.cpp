@@ -1,7 +1,7 @@
 #include "cpu/matmul.h"
 
 #include "cpu/parallel.h"
-#include "cpu/reorder.h"
+#include "cpu/reformat.h"
 
 namespace sb {
 namespace {
@@ -134,8 +134,9 @@ Right pack(const Weights& w, float* to) {
         for (Index outer = 0; outer < w.outer_count; ++outer)
           for (Index i = 0; i < count; ++i)
             store(block + outer * outer_step + i * packed.step + padded(width) - kLanes, Vec{});
-      reorder(w.data + panel * packed.width * w.column_step + inner * w.inner_step, block,
-              {w.outer_count, w.outer_step, outer_step}, {count, w.inner_step, packed.step}, {width, w.column_step, 1});
+      reformat_block(w.data + panel * packed.width * w.column_step + inner * w.inner_step, block,
+                     {w.outer_count, w.outer_step, outer_step}, {count, w.inner_step, packed.step},
+                     {width, w.column_step, 1});
     }
   });
   return packed;

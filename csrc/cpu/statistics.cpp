@@ -60,8 +60,8 @@ void Moments::write(float* mean, float* variance) const {
 namespace {
 
 // Counts a batch, and moves the running mean and variance towards its own, the two rows of `statistics`.
-void track_statistics(const Tensor& statistics, const Tensor& mean, const Tensor& variance, const Tensor& batches,
-                      float momentum, float unbias) {
+void track(const Tensor& statistics, const Tensor& mean, const Tensor& variance, const Tensor& batches, float momentum,
+           float unbias) {
   require(statistics.rank == 2 && statistics.sizes[0] == 2 && statistics.strides[1] == 1 &&
               statistics.dtype == DType::kFloat32,
           "expected 2×C statistics in fp32");
@@ -79,7 +79,7 @@ void track_statistics(const Tensor& statistics, const Tensor& mean, const Tensor
   move(mean, 0, 1), move(variance, 1, unbias);
   ++*batches.required().dense<int64_t>(1);
 }
-SB_KERNEL(track_statistics);
+SB_KERNEL(track);
 
 }  // namespace
 }  // namespace sb

@@ -20,7 +20,7 @@ import torch
 
 from steelblocks import __version__, _startup
 from steelblocks.backends import BackendUnavailableError
-from steelblocks.harness.text import printable
+from steelblocks.harness.report.text import printable
 
 EXTRAS = {
     "export": ("onnx", "onnxruntime", "onnxscript"),

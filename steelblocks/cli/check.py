@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from steelblocks.harness.console import print_table, printable
     from steelblocks.harness.data import read_dataset
+    from steelblocks.harness.report.console import print_table, printable
 
     dataset = read_dataset(args.data, args.unlabelled)
     parts = dataset.splits | {"all": dataset.samples}

@@ -22,8 +22,8 @@ def _with_spread(score: dict[str, Any]) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    from steelblocks.harness.compare import compare_runs
-    from steelblocks.harness.console import print_table
+    from steelblocks.harness.report.compare import compare_runs
+    from steelblocks.harness.report.console import print_table
 
     report = compare_runs(args.runs, args.checkpoint)
     if args.json:

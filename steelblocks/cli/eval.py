@@ -22,11 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from steelblocks.harness import console
     from steelblocks.harness.data import read_dataset
     from steelblocks.harness.data.seen import trained_on
     from steelblocks.harness.evaluate import evaluate
-    from steelblocks.harness.processes import choose_device
+    from steelblocks.harness.report import console
+    from steelblocks.harness.training.processes import choose_device
 
     device, checkpoint = choose_device(args.device), _options.checkpoint_of(args)
     dataset = read_dataset(args.data, args.unlabelled)

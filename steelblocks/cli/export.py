@@ -9,7 +9,7 @@ from pathlib import Path
 
 from steelblocks import weights
 from steelblocks.cli import _options
-from steelblocks.harness.text import printable
+from steelblocks.harness.report.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,13 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from steelblocks.harness.compact import export_compact
+    from steelblocks.harness.export.compact import export_compact
 
     checkpoint, suffix = _options.checkpoint_of(args), args.out.suffix.lower()
     if args.out.exists() and args.out.samefile(weights.locate(args.weights)):
         raise ValueError(f"{args.out} is the checkpoint itself")
     if suffix == ".onnx":
-        from steelblocks.harness.export import export_onnx
+        from steelblocks.harness.export.onnx_file import export_onnx
 
         usual = 15 if args.fixed_size else 18  # OpenCV 4 has no GridSample, which 16 brings
         name, opset = "ONNX Runtime", usual if args.opset is None else args.opset

@@ -27,15 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from steelblocks.harness.console import printable, progress_bar, say
     from steelblocks.harness.predict import list_images, predict
-    from steelblocks.harness.processes import choose_device
+    from steelblocks.harness.report.console import printable, progress_bar, say
+    from steelblocks.harness.training.processes import choose_device
 
     if not 0 <= args.conf <= 1:
         raise ValueError(f"--conf must be from 0 to 1, got {args.conf}")
     device, checkpoint, paths = choose_device(args.device), _options.checkpoint_of(args), list_images(args.images)
     if args.save:
-        from steelblocks.harness.draw import plan_pictures, save_picture  # matplotlib is slow to import
+        from steelblocks.harness.report.draw import plan_pictures, save_picture  # matplotlib is slow to import
 
         pictures = plan_pictures(paths, args.save)
     if weights.locate(args.weights) == weights.FILE:

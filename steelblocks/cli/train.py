@@ -12,7 +12,7 @@ from typing import Any
 from steelblocks import weights
 from steelblocks.cli import _options
 from steelblocks.cli._memory import keep_freed_memory
-from steelblocks.harness.recipe import Recipe, check_number
+from steelblocks.harness.training.recipe import Recipe, check_number
 from steelblocks.models import Switches, list_models
 
 
@@ -57,10 +57,10 @@ def _flag(name: str) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    from steelblocks.harness.console import print_scores, printable
-    from steelblocks.harness.processes import choose_device, join_processes
-    from steelblocks.harness.run_folder import INPUTS
-    from steelblocks.harness.train import train
+    from steelblocks.harness.report.console import print_scores, printable
+    from steelblocks.harness.training.processes import choose_device, join_processes
+    from steelblocks.harness.training.run_folder import INPUTS
+    from steelblocks.harness.training.train import train
 
     check_number("workers", args.workers or 0, int, 0, 256)
     names = ["name", "in_channels", *INPUTS, *(setting.name for setting in (*fields(Recipe), *fields(Switches)))]

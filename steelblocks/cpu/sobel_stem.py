@@ -1,4 +1,4 @@
-"""The Sobel stem as passes over the image on csrc/cpu/stem*.cpp, and the small algebra between them.
+"""The Sobel stem as passes over the image on csrc/cpu/sobel_stem, and the small algebra between them.
 
 Nothing at full resolution is saved: every pass works the features out again from the image. A BatchNorm on batch
 statistics needs sums over the whole batch before anything can go through it, either way, and those set the number of

@@ -71,5 +71,5 @@ def restore(result: Tensor, like: Tensor) -> Tensor:
 def _copy(source: Tensor, destination: Tensor) -> Tensor:
     if source.dtype != torch.float32:
         return destination.copy_(source)
-    native.copy_map(source, destination)
+    native.reformat(source, destination)
     return destination

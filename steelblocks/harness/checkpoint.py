@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from steelblocks.harness.files import write_atomically
-from steelblocks.harness.recipe import NMS_IOU, check_image_size, check_number
+from steelblocks.harness.training.recipe import NMS_IOU, check_image_size, check_number
 from steelblocks.models import Detector, create_model
 from steelblocks.weights import locate
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from steelblocks.harness.checkpoint import Checkpoint
-from steelblocks.harness.images import pad, stack, to_input
+from steelblocks.harness.data.images import pad, stack, to_input
 from steelblocks.inference.deploy import deploy
 
 # Scoring looks at scores down to 0.001, which an untrained model passes everywhere. Only that tail is cut.

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from steelblocks.harness import console
 from steelblocks.harness.checkpoint import Checkpoint
 from steelblocks.harness.data import Dataset
 from steelblocks.harness.data.seen import refill, unseen
 from steelblocks.harness.detect import Detections, Finder
-from steelblocks.harness.fitted import FittedImages
 from steelblocks.harness.metrics import confusion_matrix, measure
+from steelblocks.harness.report import console
+from steelblocks.harness.training.fitted import FittedImages
 
 
 def detect_all(finder: Finder, images: FittedImages) -> list[Detections]:
@@ -60,7 +60,7 @@ def evaluate(
         found = detect_all(Finder(checkpoint, device), images)
         metrics = measure(samples, found, checkpoint.classes)
     if plots:
-        from steelblocks.harness.plots import plot_scores  # matplotlib is slow to import
+        from steelblocks.harness.report.plots import plot_scores  # matplotlib is slow to import
 
         plots.mkdir(parents=True, exist_ok=True)
         plot_scores(plots, metrics, confusion_matrix(samples, found, len(checkpoint.classes)))

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from steelblocks.harness.checkpoint import Checkpoint
+from steelblocks.harness.data.decoder import SUFFIXES, read_picture
+from steelblocks.harness.data.images import fit
 from steelblocks.harness.data.names import find_files
-from steelblocks.harness.decoder import SUFFIXES, read_picture
 from steelblocks.harness.detect import Detections, Finder
-from steelblocks.harness.images import fit
 
 
 @dataclass

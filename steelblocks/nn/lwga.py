@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from steelblocks.nn.conv import convolve, has_window, with_skip
 from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, running_of
 from steelblocks.nn.pixel_mlp import Mixer, PointGate
-from steelblocks.ops import blend, lwga, selective_kernel, strip_gate
-from steelblocks.ops.attention import HEAD_WIDTH, attention
-from steelblocks.ops.fork import fork
-from steelblocks.ops.lwga import MODES
+from steelblocks.ops.lwga import blend, lwga, selective_kernel, strip_gate
+from steelblocks.ops.lwga.attention import HEAD_WIDTH, attention
+from steelblocks.ops.lwga.fork import fork
+from steelblocks.ops.lwga.lwga import MODES
+from steelblocks.ops.lwga.pool import pool
+from steelblocks.ops.lwga.selective_kernel import FAR_DILATION, FAR_SIZE, NEAR_SIZE, SELECT_SIZE
+from steelblocks.ops.lwga.unpool import add_unpooled
 from steelblocks.ops.operation import autocast, needs_grad
-from steelblocks.ops.pool import pool
 from steelblocks.ops.reformat import in_format_of, to_channels_last
-from steelblocks.ops.selective_kernel import FAR_DILATION, FAR_SIZE, NEAR_SIZE, SELECT_SIZE
-from steelblocks.ops.unpool import add_unpooled
 from steelblocks.tracing import is_exporting
 
 # The context's convolutions that are not dense and 1×1: their size and dilation, and whether they are depthwise.

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from steelblocks.nn.conv import convolve, has_window
 from steelblocks.nn.norms import is_fusable, make_norm, norm_tensors, normalise, running_of, uses_batch
-from steelblocks.ops import pixel_mlp
+from steelblocks.ops.lwga import pixel_mlp
 
 
 class PixelMlp(nn.Module):

@@ -28,7 +28,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from steelblocks import backends
 from steelblocks.layout import in_format_of, memory_format
-from steelblocks.ops.track import KERNEL_DTYPES, Running, buffers_for_kernels, update
+from steelblocks.ops.track import KERNEL_DTYPES, Running, buffers_for_kernels, track
 from steelblocks.tracing import is_exporting
 
 Tensors = Sequence[Tensor | None]
@@ -183,7 +183,7 @@ class Operation:
         if (tracker != "triton" or self._has_failed(backend)) and any(running):
             for statistics, buffers in zip(self.by_norm(outputs[1], *tensors), running, strict=False):
                 if buffers is not None:
-                    update(statistics, buffers, "cpu" if tracker == "cpu" else "reference")
+                    track(statistics, buffers, "cpu" if tracker == "cpu" else "reference")
         if moved:
             torch._C._increment_version(moved)
         return outputs

@@ -41,12 +41,12 @@ def buffers_for_kernels(running: Sequence[Running | None], like: Tensor) -> list
     return buffers
 
 
-def update(statistics: Tensor, running: Running, backend: str) -> None:
+def track(statistics: Tensor, running: Running, backend: str) -> None:
     """Counts a batch, and moves the buffers towards its 2×C mean and biased variance."""
     mean, variance, batches, momentum, count = running
     unbias = count / (count - 1)
     if backend == "cpu":
-        backends.kernels_of(backend, "track").update(statistics, mean, variance, batches, momentum, unbias)
+        backends.kernels_of(backend, "track").track(statistics, mean, variance, batches, momentum, unbias)
         return
     batches.add_(1)
     batch_mean, batch_variance = statistics.to(mean.dtype)

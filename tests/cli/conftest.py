@@ -2,11 +2,11 @@ import pytest
 import torch
 
 import steelblocks
-from steelblocks.harness import train as training
-from steelblocks.harness.batches import Batch
 from steelblocks.harness.checkpoint import Checkpoint, write_checkpoint
-from steelblocks.harness.images import stack
-from steelblocks.harness.learner import start_statistics
+from steelblocks.harness.data.images import stack
+from steelblocks.harness.training import train as training
+from steelblocks.harness.training.batches import Batch
+from steelblocks.harness.training.learner import start_statistics
 from tests.cli.commands import ODD_NAME, SMALL, command
 from tests.harness.sets import picture, put, write_set
 

@@ -10,9 +10,10 @@ from torch.testing import assert_close
 
 from steelblocks import LWGA, create_model
 from steelblocks.cli import main
-from steelblocks.harness import export, images
-from steelblocks.harness.agreement import largest_errors
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from steelblocks.harness.data import images
+from steelblocks.harness.export import onnx_file as export
+from steelblocks.harness.export.agreement import largest_errors
 from steelblocks.models.blocks import C3k2
 from tests.onnx_runtime import export as export_by_torch
 from tests.onnx_runtime import onnx, operators, run

@@ -13,7 +13,7 @@ import safetensors.torch
 from steelblocks.harness.checkpoint import read_checkpoint
 from steelblocks.harness.data import read_dataset
 from steelblocks.harness.data.seen import keys_and_likenesses
-from steelblocks.harness.learner import Learner
+from steelblocks.harness.training.learner import Learner
 from tests.cli.commands import SMALL, command
 from tests.harness.sets import put, write_set
 

@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 
 import steelblocks
 from steelblocks.cli import main
-from steelblocks.harness import run_folder
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint
-from steelblocks.harness.learner import Learner
-from steelblocks.harness.start import inherited_settings
+from steelblocks.harness.training import run_folder
+from steelblocks.harness.training.learner import Learner
+from steelblocks.harness.training.start import inherited_settings
 from tests.cli.commands import SMALL, command
 from tests.harness.sets import picture, put, voc_text, write_set
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from steelblocks.harness import batches, fitted
-from steelblocks.harness.augment import augment, jitter_colour
-from steelblocks.harness.batches import TrainingBatches
 from steelblocks.harness.data import read_dataset
-from steelblocks.harness.fitted import FittedImages
-from steelblocks.harness.recipe import Recipe
+from steelblocks.harness.training import batches, fitted
+from steelblocks.harness.training.augment import augment, jitter_colour
+from steelblocks.harness.training.batches import TrainingBatches
+from steelblocks.harness.training.fitted import FittedImages
+from steelblocks.harness.training.recipe import Recipe
 from tests.harness.sets import write_set
 
 

@@ -5,10 +5,10 @@ import copy
 import torch
 
 import steelblocks
-from steelblocks.harness.batches import Batch
-from steelblocks.harness.learner import Learner
-from steelblocks.harness.processes import Processes
-from steelblocks.harness.recipe import Recipe
+from steelblocks.harness.training.batches import Batch
+from steelblocks.harness.training.learner import Learner
+from steelblocks.harness.training.processes import Processes
+from steelblocks.harness.training.recipe import Recipe
 
 STEPS, IMAGES, SIDE = 200, 4, 64
 

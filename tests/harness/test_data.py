@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from steelblocks.harness.data import read_dataset
-from steelblocks.harness.images import read_image
+from steelblocks.harness.data.images import read_image
 from tests.harness.sets import (
     HEIGHT,
     WIDTH,

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from steelblocks.harness.decoder import Picture, read_picture
-from steelblocks.harness.images import read_image
+from steelblocks.harness.data.decoder import Picture, read_picture
+from steelblocks.harness.data.images import read_image
 from tests.harness.sets import HEIGHT, WIDTH, picture, put
 
 GREY = picture(0)[0]
@@ -225,7 +225,7 @@ def state():
     log = cv2.utils.logging.getLogLevel() if hasattr(cv2.utils, "logging") else None
     return Image.MAX_IMAGE_PIXELS, log, cv2.getNumThreads(), [*warnings.filters], {**os.environ}
 before = state()
-import steelblocks.harness.predict, steelblocks.harness.evaluate, steelblocks.harness.batches
+import steelblocks.harness.predict, steelblocks.harness.evaluate, steelblocks.harness.training.batches
 assert state() == before
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 import torch
 
-from steelblocks.harness.decoder import read_picture
-from steelblocks.harness.images import fit, stack, to_input
+from steelblocks.harness.data.decoder import read_picture
+from steelblocks.harness.data.images import fit, stack, to_input
 
 CPU = torch.device("cpu")
 

@@ -6,12 +6,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import steelblocks
-from steelblocks.harness.batches import Batch
-from steelblocks.harness.images import to_input
-from steelblocks.harness.learner import Learner, schedule, start_statistics
-from steelblocks.harness.loss import detection_loss
-from steelblocks.harness.processes import Processes
-from steelblocks.harness.recipe import Recipe
+from steelblocks.harness.data.images import to_input
+from steelblocks.harness.training.batches import Batch
+from steelblocks.harness.training.learner import Learner, schedule, start_statistics
+from steelblocks.harness.training.loss import detection_loss
+from steelblocks.harness.training.processes import Processes
+from steelblocks.harness.training.recipe import Recipe
 
 
 class Tiny(torch.nn.Module):

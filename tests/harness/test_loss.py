@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from steelblocks.harness import loss
-from steelblocks.harness.loss import detection_loss
+from steelblocks.harness.training import loss
+from steelblocks.harness.training.loss import detection_loss
 
 CLASSES = 4
 

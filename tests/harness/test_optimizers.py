@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from steelblocks.harness.optimizers import make_optimizer
-from steelblocks.harness.recipe import Recipe
+from steelblocks.harness.training.optimizers import make_optimizer
+from steelblocks.harness.training.recipe import Recipe
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from steelblocks import create_model
 from steelblocks.harness.checkpoint import Checkpoint
-from steelblocks.harness.transfer import transfer
+from steelblocks.harness.training.transfer import transfer
 from steelblocks.nn.repconv import merge_repconvs
 from tests.weights import as_if_trained
 

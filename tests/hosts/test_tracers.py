@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from steelblocks import create_model, deploy
-from steelblocks.ops import unpool
-from steelblocks.ops.pool import pooled_size
+from steelblocks.ops.lwga import unpool
+from steelblocks.ops.lwga.pool import pooled_size
 from tests.hosts.model import assert_same, every_block, images, step
 from tests.onnx_runtime import export, operators, run
 from tests.weights import as_if_trained

@@ -58,7 +58,7 @@ def test_without_a_sound_assembler_the_kernel_is_refused(monkeypatch):
 @with_unsound_assembler
 def test_the_bundled_assembler_would_miscompile_them():
     """So the sweep of widths can fail."""
-    from steelblocks.kernels.pixel_mlp_backward import mlp_backward
+    from steelblocks.kernels.lwga.pixel_mlp_backward import mlp_backward
 
     with (
         mock.patch.object(assembler, "FIRST_SOUND_VERSION", (0, 0)),

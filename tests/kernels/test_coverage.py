@@ -13,7 +13,7 @@ from tests.gpusim import dry_run
 from tests.kernels.cases import launch_only
 from tests.kernels.inventory import all_kernels, is_declared
 
-HALF_ONLY = {"conv_dense"}  # in fp32 the operation goes to cuDNN
+HALF_ONLY = {"conv.dense"}  # in fp32 the operation goes to cuDNN
 
 
 def emulated_cases():
@@ -46,14 +46,16 @@ def kernels_by_precision():
 
 
 def names(kernels):
-    return sorted(f"{kernel.__module__.rpartition('.')[2]}.{kernel.__name__}" for kernel in kernels)
+    return sorted(f"{kernel.__module__.removeprefix('steelblocks.kernels.')}.{kernel.__name__}" for kernel in kernels)
 
 
 @pytest.mark.parametrize("precision", ["float32", "tf32", "float16", "bfloat16"])
 def test_every_kernel_has_a_case(precision):
     exempt = HALF_ONLY if precision in ("float32", "tf32") else ()
     missing = [
-        name for name in names(all_kernels() - kernels_by_precision()[precision]) if name.split(".")[0] not in exempt
+        name
+        for name in names(all_kernels() - kernels_by_precision()[precision])
+        if name.rpartition(".")[0] not in exempt
     ]
     assert not missing, " ".join(missing)
 

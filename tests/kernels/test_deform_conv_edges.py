@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from steelblocks import DeformConv2d, deform_conv2d, deploy
-from steelblocks.kernels import deform_conv, deform_conv_plan
+from steelblocks.kernels.deform_conv import deform_conv
+from steelblocks.kernels.deform_conv import plan as deform_conv_plan
 from tests.gpusim import dry_run
 from tests.kernels.cases import Case, compare, launch_only, launches_of, on_triton
 from tests.kernels.test_deform_conv import problem

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from steelblocks import LWGA, use_backend
-from steelblocks.ops.attention import attention
+from steelblocks.ops.lwga.attention import attention
 from tests.kernels.cases import Case, Limits, checks_of, compare, on_triton, traced_on_triton
 from tests.lwga_calls import attention_call, pool_call, selective_call, strips_call, tied_map, unpool_call
 from tests.maps import assert_all_close, feature_map, laid_out, result_and_gradients, widened

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from steelblocks import LWGA, use_backend
 from steelblocks.bench.measure import SavedMemory
-from steelblocks.ops import lwga
+from steelblocks.ops.lwga import lwga
 from tests.maps import LAYOUTS, assert_all_close, feature_map, result_and_gradients, widened
 from tests.plain.lwga import PlainLWGA, from_block
 from tests.weights import as_if_trained

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from steelblocks import LWGA, use_backend
-from steelblocks.ops.attention import attention, operation
+from steelblocks.ops.lwga.attention import attention, operation
 from tests.maps import feature_map, result_and_gradients, widened
 
 

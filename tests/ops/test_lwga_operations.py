@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from steelblocks import use_backend
-from steelblocks.ops.attention import attention
+from steelblocks.ops.lwga.attention import attention
 from tests.lwga_calls import attention_call, blend_call, mlp_call, pool_call, strips_call, tied_map, unpool_call
 from tests.maps import LAYOUTS, assert_all_close, result_and_gradients, widened
 

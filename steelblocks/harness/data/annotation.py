@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from steelblocks.harness.inputs import check_file
+from steelblocks.harness.data.inputs import check_file
 
 MAX_FILE_MIB = 64
 MAX_BOXES = 10_000  # in one image

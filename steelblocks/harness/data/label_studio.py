@@ -9,8 +9,8 @@ from urllib.parse import unquote
 import numpy as np
 
 from steelblocks.harness.data.annotation import Annotation, Labels, number
+from steelblocks.harness.data.decoder import MAX_PIXELS, SUFFIXES
 from steelblocks.harness.data.shapes import Edges, around_ellipse, around_mask, around_points, around_rectangle
-from steelblocks.harness.decoder import MAX_PIXELS, SUFFIXES
 
 
 def read_label_studio(path: Path, tasks: list[dict[str, Any]]) -> Labels:

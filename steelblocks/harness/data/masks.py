@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from steelblocks.harness.data.annotation import MAX_BOXES, Annotation, read_lines
+from steelblocks.harness.data.images import read_image
 from steelblocks.harness.data.shapes import around_mask
-from steelblocks.harness.images import read_image
 
 CLASSES, OBJECTS = "SegmentationClass", "SegmentationObject"
 _SLACK = 2  # pixels by which a mask may pass its box

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from urllib.parse import unquote
 
-from steelblocks.harness.decoder import SUFFIXES
+from steelblocks.harness.data.decoder import SUFFIXES
 
 
 def _refuse(error: OSError) -> None:

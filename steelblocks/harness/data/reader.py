@@ -11,12 +11,12 @@ from steelblocks.harness.data.annotation import Annotation, Labels, class_name, 
 from steelblocks.harness.data.classes import settle_classes
 from steelblocks.harness.data.coco import without_other_tasks
 from steelblocks.harness.data.dataset import Dataset, Problem
+from steelblocks.harness.data.decoder import SUFFIXES
 from steelblocks.harness.data.documents import FORMATS, read_document
 from steelblocks.harness.data.names import ImageIndex, find_files
 from steelblocks.harness.data.pairing import pair
 from steelblocks.harness.data.samples import make_sample
 from steelblocks.harness.data.unlabelled import confirm_clean, doubt_empty, presume_clean
-from steelblocks.harness.decoder import SUFFIXES
 
 _YAML = (".yaml", ".yml")
 

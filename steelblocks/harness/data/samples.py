@@ -7,8 +7,8 @@ import numpy as np
 
 from steelblocks.harness.data.annotation import MAX_BOXES, Annotation
 from steelblocks.harness.data.dataset import Problem, Sample, digest_of
+from steelblocks.harness.data.decoder import read_picture
 from steelblocks.harness.data.likeness import likeness_of
-from steelblocks.harness.decoder import read_picture
 
 _ROUNDING = 1e-3  # of a side: a box may pass the edge by this much without a report
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from steelblocks.harness.checkpoint import read_checkpoint
 from steelblocks.harness.data.dataset import Dataset, Problem, Sample, digest_of, key_of
+from steelblocks.harness.data.images import read_image
 from steelblocks.harness.data.likeness import count_alike
 from steelblocks.harness.data.splits import family, set_aside
-from steelblocks.harness.images import read_image
 
 MAX_COMPARED = 100_000  # pictures, as each likeness is held against every other
 _LIKENESS = re.compile("[0-9a-f]{64}")  # a digest's key is shorter

@@ -1,0 +1,62 @@
+#include "cpu/reformat.h"
+
+#include "cpu/parallel.h"
+
+namespace sb {
+namespace {
+
+// `read` is contiguous in the source and `write` in the destination.
+void transpose_plane(const float* from, float* to, Axis read, Axis write) {
+  constexpr Index kBand = 16 * kLanes;  // keeps the source rows of a band in cache between passes
+  for (Index band = 0; band < write.size; band += kBand)
+    for_vectors(read.size, [&](Index r, Index reads) SB_LAMBDA {
+      for_vectors(std::min(kBand, write.size - band), [&](Index offset, Index writes) SB_LAMBDA {
+        const Index w = band + offset;
+        Vec rows[kLanes];
+        SB_UNROLLED_FOR (Index i = 0; i < kLanes; ++i)
+          rows[i] = i < writes ? load(from + (w + i) * write.from_step + r, reads) : Vec{};
+        transpose(rows);
+        SB_UNROLLED_FOR (Index i = 0; i < kLanes; ++i)
+          if (i < reads) store(to + (r + i) * read.to_step + w, rows[i], writes);
+      });
+    });
+}
+
+}  // namespace
+
+void reformat_block(const float* from, float* to, Axis a, Axis b, Axis c) {
+  // Make c the axis that is contiguous in the destination, and b the one that is contiguous in the source.
+  if (a.size > 1 && a.to_step == 1) std::swap(a, c);
+  else if (b.size > 1 && b.to_step == 1) std::swap(b, c);
+  if (a.size > 1 && (a.from_step == 1 || b.size == 1)) std::swap(a, b);
+  for (Index i = 0; i < a.size; ++i, from += a.from_step, to += a.to_step) {
+    if (c.to_step == 1 && c.from_step == 1) {
+      for (Index j = 0; j < b.size; ++j) copy_floats(to + j * b.to_step, from + j * b.from_step, c.size);
+    } else if (c.to_step == 1 && b.from_step == 1 && b.size * c.size >= 2 * kLanes) {
+      transpose_plane(from, to, b, c);
+    } else {
+      for (Index j = 0; j < b.size; ++j)
+        for (Index k = 0; k < c.size; ++k) to[j * b.to_step + k * c.to_step] = from[j * b.from_step + k * c.from_step];
+    }
+  }
+}
+
+namespace {
+
+// Copies a map into one of the same shape and another layout. Threads take runs of rows.
+void reformat(const Tensor& source, const Tensor& destination) {
+  const auto from = source.strided(), to = destination.required().strided(from);
+  const bool flat = from.h_step == from.w * from.w_step && to.h_step == to.w * to.w_step;
+  parallel_ranges(from.n * from.h, source.count() / 2, [&](Range rows) {
+    for (Index row = rows.begin, count; row < rows.end; row += count) {
+      const Index n = row / from.h, y = row % from.h;
+      count = std::min(from.h - y, rows.end - row);
+      reformat_block(from.at(n, 0, y, 0), to.at(n, 0, y, 0), {flat ? 1 : count, from.h_step, to.h_step},
+                     {flat ? count * from.w : from.w, from.w_step, to.w_step}, {from.c, from.c_step, to.c_step});
+    }
+  });
+}
+SB_KERNEL(reformat);
+
+}  // namespace
+}  // namespace sb

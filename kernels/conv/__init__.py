@@ -1,0 +1,1 @@
+"""Convolution for inference, with its bias, activation and skip."""

@@ -1,0 +1,1 @@
+"""A trained detector in a file to hand on, checked against the original."""

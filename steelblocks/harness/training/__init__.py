@@ -1,0 +1,1 @@
+"""A training run: its settings, batches, loss, step and folder."""

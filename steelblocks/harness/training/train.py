@@ -1,0 +1,256 @@
+"""A training run, from a data set to checkpoints, scores and pictures."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from steelblocks import backends
+from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from steelblocks.harness.data import Dataset, read_dataset
+from steelblocks.harness.data.seen import hold_out, keys_and_likenesses, trained_on
+from steelblocks.harness.detect import Finder
+from steelblocks.harness.evaluate import detect_all
+from steelblocks.harness.files import write_json
+from steelblocks.harness.metrics import SCORES, confusion_matrix, measure
+from steelblocks.harness.report import console
+from steelblocks.harness.report.plots import plot_history, plot_scores
+from steelblocks.harness.training.batches import Batch, TrainingBatches
+from steelblocks.harness.training.fitted import FittedImages
+from steelblocks.harness.training.learner import Learner, schedule, start_statistics
+from steelblocks.harness.training.loss import TERMS
+from steelblocks.harness.training.processes import Processes
+from steelblocks.harness.training.recipe import Recipe
+from steelblocks.harness.training.run_folder import INPUTS, RunFolder, describe_environment
+from steelblocks.harness.training.start import (
+    RECIPE_KEYS,
+    first_checkpoint,
+    images_for_statistics,
+    inherited_settings,
+    last_checkpoint,
+    recorded_settings,
+)
+from steelblocks.models import Detector
+
+
+def train(
+    data: Path,
+    out: Path,
+    settings: Mapping[str, Any],
+    processes: Processes,
+    resume: bool = False,
+    workers: int | None = None,
+    cuda_graphs: bool = True,
+) -> dict[str, Any] | None:
+    """Gives what it wrote to metrics.json, on rank 0.
+
+    Args:
+        settings: Those that the user chose, of: `Recipe`'s fields, `create_model`'s arguments, and `INPUTS`.
+    """
+    folder, leading = RunFolder(out), processes.rank == 0
+    record = processes.from_first(folder.read(folder.record) if resume and leading else None)
+    if record:
+        settings = recorded_settings(record, settings)
+    elif leading:
+        folder.refuse_if_used()
+    continuing = processes.from_first(resume and folder.last.exists())
+    source = read_checkpoint(settings["weights"]) if settings.get("weights") and not continuing else None
+    settings = inherited_settings(source, settings) if source else settings
+    recipe = Recipe(**{key: settings[key] for key in RECIPE_KEYS if key in settings})
+    if recipe.batch_size < processes.count:
+        raise ValueError(f"a batch of {recipe.batch_size} cannot be shared among {processes.count} processes")
+    last = last_checkpoint(folder, record) if continuing else None
+
+    dataset = read_dataset(data, settings.get("unlabelled"))
+    dataset.refuse_output(out)
+    # A run of release 0.1 goes on with the splits that its history was scored on.
+    is_older = bool(record) and "unlabelled" not in record
+    dataset = dataset.without_repeats() if is_older else dataset
+    fingerprint, seen = dataset.fingerprint(), frozenset[str]()
+    if record and record["split"] != fingerprint:
+        raise ValueError(f"the images, labels or split of {data} are not those that {out} was started on")
+    if earlier := last or source:
+        seen = trained_on(earlier.trained_on, folder.last if last else settings["weights"], dataset)
+    dataset = dataset if is_older else hold_out(dataset, seen)
+    if leading:
+        console.warn_of(dataset.problems)
+    for split in ("train", "val"):
+        if not any(len(sample.labels) for sample in dataset.split(split)):
+            raise ValueError(f"the {split} split has no boxes")
+
+    start = last or first_checkpoint(dataset, settings, recipe, source)
+    start.trained_on = seen | keys_and_likenesses(dataset)
+    record = record or {
+        "data": os.path.abspath(data),
+        "split": fingerprint,
+        "classes": dataset.classes,
+        "model": start.model.config,
+        **{key: settings.get(key, default) for key, default in INPUTS.items()},
+        "recipe": asdict(recipe),
+        "environments": [],
+    }
+    with folder.locked() if leading else contextlib.nullcontext(), backends.recording() as served:
+        if leading and not resume:
+            folder.refuse_if_used()
+        run = _Run(folder, dataset, start, recipe, processes, lambda: folder.write_record(record, served))
+        if leading:
+            record["environments"].append({"first_epoch": len(run.history) + 1, **describe_environment(processes)})
+            run.write_record()
+            folder.write_split(dataset)
+        if not run.is_over():
+            run.train(not (continuing or source), workers, cuda_graphs)
+        return run.report() if leading else None
+
+
+class _Run:
+    def __init__(
+        self,
+        folder: RunFolder,
+        dataset: Dataset,
+        start: Checkpoint,
+        recipe: Recipe,
+        processes: Processes,
+        write_record: Callable[[], None],
+    ) -> None:
+        self.write_record = write_record
+        self.folder, self.dataset, self.start, self.recipe, self.processes = folder, dataset, start, recipe, processes
+        self.history = processes.from_first(folder.read_history(folder.last, start) if processes.rank == 0 else None)
+        # The row of the epoch that best.safetensors holds. That file may be ahead of the last one, or gone.
+        self.best = (folder.read_history(folder.best) or [{}])[-1] if processes.rank == 0 else {}
+        if not self.history and self.best.get("epoch", 0) > recipe.validate_every:
+            raise FileNotFoundError(
+                f"{folder.path} has no {folder.last.name} to resume from; {self.way_on(folder.best)}"
+            )
+        if self.history and not self.is_over() and "learner" not in start.training:
+            ended = f"the run ended at epoch {len(self.history)}, and kept no optimiser state"
+            raise ValueError(f"{ended}; {self.way_on(folder.last)}")
+        self.fitting = (recipe.image_size, start.model.in_channels, start.pixel_max)
+        self.validation = FittedImages(dataset.splits["val"] if processes.rank == 0 else [], *self.fitting)
+
+    @staticmethod
+    def way_on(file: Path) -> str:
+        return f"to train further, pass --weights {file} and another --out"
+
+    def best_epoch(self) -> int:
+        """The last of equals, so that a run which has yet to score is not stopped or held at its first epoch."""
+        return int(max(reversed(self.history), key=lambda row: row.get("map50_95", -1))["epoch"])
+
+    def is_over(self) -> bool:
+        done = len(self.history)
+        return done > 0 and (done >= self.recipe.epochs or 0 < self.recipe.patience <= done - self.best_epoch())
+
+    def train(self, from_scratch: bool, workers: int | None, cuda_graphs: bool) -> None:
+        recipe, processes, on_gpu = self.recipe, self.processes, self.processes.device.type == "cuda"
+        images = FittedImages(self.dataset.splits["train"], *self.fitting)
+        batches = TrainingBatches(images, recipe, processes.rank, processes.count)
+        torch.backends.cudnn.benchmark = True
+        if from_scratch:
+            sample = replace(recipe, batch_size=max(recipe.batch_size, images_for_statistics(recipe) * processes.count))
+            first = TrainingBatches(images, sample, processes.rank, processes.count)[0]
+            start_statistics(self.start.model, first, processes.device)
+        learner = Learner(self.start.model, recipe, batches.per_epoch, processes, cuda_graphs)
+        if self.history:
+            try:
+                learner.restore(self.start.training["learner"], self.start.training_tensors)
+            except (ValueError, TypeError, LookupError, RuntimeError) as error:
+                raise ValueError(
+                    f"cannot resume from {self.folder.last}: {type(error).__name__}: {error!s:.300}"
+                ) from error
+            self.start.training_tensors.clear()
+        if workers is None:
+            cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            workers = min(12, cores - 1) if on_gpu and cores else torch.get_num_threads() // 4
+        if processes.rank == 0:
+            counts = f"{len(images)} images, validating on {len(self.validation)}"
+            console.say(f"training {self.start.model.config['name']} on {processes.device}: {counts}")
+        stream = batches.stream(len(self.history), workers, on_gpu)
+        while not self.is_over():
+            rows, end = [], min(len(self.history) + recipe.validate_every, recipe.epochs)
+            for epoch in range(len(self.history), end):
+                began = time.perf_counter()
+                losses = self._train_epoch(epoch, learner, batches, stream)
+                scores = self._validate(learner.average) if epoch + 1 == end and processes.rank == 0 else {}
+                rate = schedule(recipe, (epoch + 1) * batches.per_epoch - 1, batches.per_epoch)[0]
+                seconds = time.perf_counter() - began
+                rows.append({"epoch": epoch + 1, **losses, **scores, "learning_rate": rate, "seconds": seconds})
+            self.history = processes.from_first(self.history + rows)
+            if processes.rank == 0:
+                self._save(learner)
+
+    def _train_epoch(
+        self, epoch: int, learner: Learner, batches: TrainingBatches, stream: Iterator[Batch]
+    ) -> dict[str, float]:
+        """Gives the mean losses. A GPU's are looked at only here, at the end, so that no step waits for one."""
+        first, alone_on_cpu = epoch * batches.per_epoch, self.processes == Processes(torch.device("cpu"))
+        steps = []
+        with console.progress_bar(self.processes.rank == 0) as bar:
+            numbers = range(first, first + batches.per_epoch)
+            for number in bar.track(numbers, description=f"epoch {epoch + 1}/{self.recipe.epochs}"):
+                steps.append(learner.learn(number, next(stream)))
+                if alone_on_cpu and not steps[-1].isfinite().all():
+                    break
+        losses = self.processes.add_up(torch.stack(steps)).cpu()
+        kept = f"{self.folder.last} still holds epoch {len(self.history)}" if self.history else "nothing was saved"
+        advice = f"a lower --learning-rate may help; {kept}"
+        for position, terms in enumerate(losses.tolist()):
+            if bad := [f"{term} loss is {x}" for term, x in zip(TERMS, terms, strict=True) if not math.isfinite(x)]:
+                cause = "the weights have diverged" if first + position else "the first weights give it"
+                raise FloatingPointError(f"epoch {epoch + 1}, batch {position + 1}: the {bad[0]}, as {cause}; {advice}")
+        if not learner.is_finite():
+            raise FloatingPointError(f"epoch {epoch + 1}: the weights or statistics are no longer finite; {advice}")
+        return {f"{term}_loss": mean for term, mean in zip(TERMS, losses.mean(0).tolist(), strict=True)}
+
+    def _validate(self, model: Detector) -> dict[str, float]:
+        try:
+            found = detect_all(Finder(replace(self.start, model=model), self.processes.device), self.validation)
+        except FloatingPointError:  # early in a run, BatchNorm's running statistics lag behind the weights
+            console.say("warning: the model's output overflows in validation, so this epoch scores 0")
+            return dict.fromkeys(SCORES, 0.0)
+        summary = measure(self.validation.samples, found, self.dataset.classes).summary
+        return {key: summary[key] for key in SCORES}
+
+    def _keep_if_best(self, checkpoint: Checkpoint) -> None:
+        row = self.history[-1]
+        if row["map50_95"] >= self.best.get("map50_95", -1):
+            write_checkpoint(
+                self.folder.best, replace(checkpoint, training={"history": self.history}, training_tensors={})
+            )
+            self.best = row
+
+    def _save(self, learner: Learner) -> None:
+        """The best first: a kill between the two repeats the epoch, and loses nothing."""
+        row = self.history[-1]
+        checkpoint = replace(self.start, model=learner.average, training={"history": self.history}, training_tensors={})
+        self._keep_if_best(checkpoint)
+        if not self.is_over():
+            checkpoint.training["learner"], checkpoint.training_tensors = learner.state()
+        write_checkpoint(self.folder.last, checkpoint)
+        self.folder.write_history(self.history)
+        self.write_record()
+        losses = "  ".join(f"{term} {row[f'{term}_loss']:.3f}" for term in TERMS)
+        scores = f"mAP50 {row['map50']:.3f}  mAP50-95 {row['map50_95']:.3f}"
+        console.say(f"epoch {row['epoch']}/{self.recipe.epochs}  {losses}  {scores}  {row['seconds']:.1f} s")
+
+    def report(self) -> dict[str, Any]:
+        """Scores both checkpoints as `eval` would, and draws the best one's pictures."""
+        folder, samples, classes, results = self.folder, self.validation.samples, self.dataset.classes, {}
+        if not self.best:
+            self._keep_if_best(self.start)
+        for name, row, file in (("last", self.history[-1], folder.last), ("best", self.best, folder.best)):
+            if name == "last" or row != self.history[-1]:
+                finder = Finder(read_checkpoint(file), self.processes.device)
+                found = detect_all(finder, self.validation)
+                metrics = measure(samples, found, classes)
+            results[name] = {"epoch": row["epoch"], **metrics.summary}
+        write_json(folder.metrics, results)
+        self.write_record()
+        folder.write_history(self.history)
+        plot_history(folder.path, self.history)
+        plot_scores(folder.path, metrics, confusion_matrix(samples, found, len(classes)))
+        return results

@@ -1,0 +1,1 @@
+"""The operations of LWGA's branches and mixer."""
