@@ -45,7 +45,8 @@ class _Sizes:
             channels, half, block_size(half, 16), tl.constexpr(precision), not select_weight.is_contiguous()
         )
         self.warps = 4 if block <= 32 else 8
-        self.tile = Tile(min(64, 512 * self.warps // block), block, channels, 1)
+        per_warp = 256 if x.dtype == torch.float32 and precision == "tf32x3" else 512  # which holds each operand twice
+        self.tile = Tile(max(16, min(64, per_warp * self.warps // block)), block, channels, 1)
         self.select = stencil_of(SELECT_SIZE, rows=1)
         self.near_bands, self.far_bands = [band_tiling(self.images, channels, *self.pooled, s) for s in (NEAR, FAR)]
         self.pooled_tiles = self.images * cdiv(math.prod(self.pooled), self.tile.pixels)
@@ -145,8 +146,9 @@ def backward(
     settings = x.shape, x.device, precision, needs[0], any(needs[1:])
     plan = planned(_Backward, (grad.pointer, *weights, *saved), settings, x, layers.select.weight, precision, needs)
     # The gradient at each layer's output. Those of `project_in` and `near` are summed up in place.
-    outputs = Layers(saved.hidden, saved.near, saved.far, *[saved.blended] * 2, saved.summary, *[saved.gated] * 2)
-    at, grad_blended = Layers(*map(torch.empty_like, outputs)), torch.empty_like(saved.blended)
+    whole, half = saved.hidden, saved.blended
+    at = Layers(*map(torch.empty_like, (whole, whole, whole, half, half, saved.summary, whole, whole)))
+    grad_blended = torch.empty_like(half)
     plan.output(
         *(grad, saved.winners, saved.features, saved.near_reduced, saved.far_reduced, saved.gates, saved.blended),
         *(layers.expand, layers.project_out.weight),
@@ -162,7 +164,14 @@ def backward(
     if any(needs[1:]):
         partials, grads = saved.taps.new_empty(plan.partials_shape), tuple(map(torch.empty_like, weights))
         inputs = Layers(
-            saved.pooled, saved.features, saved.near, saved.near, saved.far, saved.summary, saved.blended, saved.gated
+            project_in=saved.pooled,
+            near=saved.features,
+            far=saved.near,
+            reduce_near=saved.near,
+            reduce_far=saved.far,
+            select=saved.summary,
+            expand=saved.blended,
+            project_out=saved.gated,
         )
         plan.weights(Layers(*map(backwards.Operands, inputs, at, plan.starts, plan.first_jobs)), partials)
     plan.input(grad, saved.winners, at.project_in, layers.project_in.weight, grad_input, partials, grads)

@@ -387,9 +387,17 @@ class _Plan:
 
 
 def forward(
-    x: Tensor, strips: Tensor, *tensors: Any, eps: float, running: Sequence[Running | None] = (None,)
+    x: Tensor,
+    strips: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    *,
+    eps: float,
+    running: Sequence[Running | None] = (None,),
 ) -> list[Tensor]:
-    input, strips, norm = flat_view(x), strips.contiguous(), norm_of(*tensors, eps, running[0])
+    input, strips, norm = flat_view(x), strips.contiguous(), norm_of(weight, bias, mean, variance, eps, running[0])
     described = [input.pointer, strips, *[item if isinstance(item, Tensor) else None for item in norm]]
     plan = planned(_Plan, described, (x.shape, x.device), x)
     result, statistics = empty_pixels(x, *x.shape), x.new_empty((1, 2, x.shape[1]), dtype=torch.float32)
@@ -408,15 +416,19 @@ def backward(
     needs: Sequence[bool],
     x: Tensor,
     strips: Tensor,
-    *tensors: Any,
+    weight: Tensor,
+    bias: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    *,
     eps: float,
 ) -> list[Tensor | None]:
     statistics, blurred, filtered, gate, places, taps = extras
-    input, grad, norm = flat_view(x), flat_view(grad_output), norm_of(*tensors, eps)
+    input, grad, norm = flat_view(x), flat_view(grad_output), norm_of(weight, bias, mean, variance, eps)
     described = input.pointer, grad.pointer, strips, norm.weight, norm.bias, norm.mean, norm.variance, *extras
     plan = planned(_Plan, described, (x.shape, x.device, *needs), x, needs)
     grads = _Grads(
-        *[t.new_empty(t.shape) if need else None for t, need in zip((strips, *tensors[:2]), needs[1:4], strict=True)]
+        *[t.new_empty(t.shape) if need else None for t, need in zip((strips, weight, bias), needs[1:4], strict=True)]
     )
     grad_input, grad_blurred = (empty_pixels(x, *x.shape), torch.empty_like(gate)) if needs[0] else (None, None)
     grad_logits, norm_partials = torch.empty_like(gate), gate.new_empty((plan.norm_rows, 2, x.shape[1]))
