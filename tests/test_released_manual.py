@@ -7,8 +7,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 NAMES = {
-    "steelblocks": "DLKA DeformConv2d ECA LWGA RepConv SDEP SobelStem accelerate create_model deform_conv2d deploy load "
-    "portable_onnx use_backend",
+    "steelblocks": "ConvBnAct DLKA DeformConv2d ECA LWGA RepConv SDEP SobelStem accelerate create_model deform_conv2d "
+    "deploy list_models load portable_onnx use_backend",
     "steelblocks.models": "Switches",
     "steelblocks.ops.deform_conv": "reference",
     "steelblocks.harness.checkpoint": "Checkpoint read_checkpoint write_checkpoint",
@@ -21,7 +21,7 @@ PATHS = {
     "csrc/cpu": "activation.h gate.cpp matmul.h parallel.h partial_sums.h pixel_blocks.h simd.h statistics.h",
     "examples": "draw_scratch.py",
     "kernels": "activation.py division.py dot.py gate.py launch.py statistics.py tiles.py",
-    "steelblocks": "bench/cases.py cpu/gate.py cpu/program.py cuda ops/deform_conv.py ops/gate.py ops/operation.py",
+    "steelblocks": "bench/cases.py cpu/gate.py cuda ops/deform_conv.py ops/gate.py ops/operation.py",
     "tests": "kernels/cases.py kernels/test_gate.py plain/lwga.py",
 }
 

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from steelblocks.nn.conv import convolve, has_window, with_skip
 from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, running_of
 from steelblocks.nn.pixel_mlp import Mixer, PointGate
-from steelblocks.ops.lwga import blend, lwga, selective_kernel, strip_gate
+from steelblocks.ops.lwga import blend, selective_kernel, strip_gate
 from steelblocks.ops.lwga.attention import HEAD_WIDTH, attention
 from steelblocks.ops.lwga.fork import fork
-from steelblocks.ops.lwga.lwga import MODES
 from steelblocks.ops.lwga.pool import pool
 from steelblocks.ops.lwga.selective_kernel import FAR_DILATION, FAR_SIZE, NEAR_SIZE, SELECT_SIZE
 from steelblocks.ops.lwga.unpool import add_unpooled
-from steelblocks.ops.operation import autocast, needs_grad
+from steelblocks.ops.operation import autocast
 from steelblocks.ops.reformat import in_format_of, to_channels_last
 from steelblocks.tracing import is_exporting
 
+MODES = ("conv", "pooled", "full")
 # The context's convolutions that are not dense and 1×1: their size and dilation, and whether they are depthwise.
 _WINDOWS = {"near": (NEAR_SIZE, 1, True), "far": (FAR_SIZE, FAR_DILATION, True), "select": (SELECT_SIZE, 1, False)}
 
@@ -160,39 +160,9 @@ class LWGA(nn.Module):
         self.context = Context(quarter, mode)
         self.mix = Mixer(channels, 2 * channels)
 
-    def _in_one_call(self, x: Tensor) -> Tensor | None:
-        """Inference as one operation, or None unless a kernel can stand in for every layer."""
-        if lwga.operation.backend(x) == "reference":
-            return None
-        branches = point, local, strips, context, mix = self.point, self.local, self.strips, self.context, self.mix
-        if not all(map(is_plain, branches, (PointGate, Local, StripGate, Context, Mixer))):
-            return None
-        unit_tensors = context._unit_tensors()
-        norms = point.norm, mix.norm, mix.out_norm, local.norm, strips.norm, context.norm
-        bare = point.expand, point.reduce, mix.expand, mix.reduce
-        if not (
-            unit_tensors is not None
-            and all(is_plain(norm, nn.BatchNorm2d) and not norm.training for norm in norms)
-            and all(has_window(conv) and conv.bias is None for conv in bare)
-            and has_window(local.conv, 3)
-            and (context.mode != "conv" or context.unit.select.bias is not None)
-        ):
-            return None
-        terms = [(norm.weight, norm.bias, norm.running_mean, norm.running_var) for norm in norms]
-        if any(tensor is None for norm in terms for tensor in norm):
-            return None
-        tensors = [bare[0].weight, *terms[0], bare[1].weight, bare[2].weight, *terms[1], bare[3].weight, *terms[2]]
-        tensors += local.conv.weight, local.conv.bias, *terms[3], strips.weight, *terms[4], *terms[5]
-        tensors += unit_tensors
-        if needs_grad(x, *tensors):
-            return None
-        return lwga.operation(x, *tensors, mode=context.mode, eps=[float(norm.eps) for norm in norms])[0]
-
     def forward(self, x: Tensor) -> Tensor:
         if not is_exporting() and (x.dim() != 4 or x.shape[1] != self.channels or 0 in x.shape[2:]):
             raise ValueError(f"expected an N×{self.channels}×H×W input with H, W ≥ 1, got {tuple(x.shape)}")
-        if not self.training and (result := self._in_one_call(x)) is not None:
-            return result
         skip, quarter = to_channels_last(x), self.channels // 4
         lowered = autocast(skip)
         skip, *groups = fork(skip, quarter) if lowered.dtype == skip.dtype else (skip, *lowered.split(quarter, 1))
