@@ -107,6 +107,11 @@ def _fixed_point_scale(grad_output: Tensor, weight: Tensor, mask: Tensor | None,
     return exponent.clamp(max=120).exp2().float()
 
 
+def _suits_cells(sizes: Sizes, layer: Layer) -> bool:
+    crowded = _samples(sizes, layer) >= 4 * sizes.height * sizes.width
+    return crowded and layer.offset_channels >= 16 and not layer.int64
+
+
 def _sum_by_cells(inputs: _Operands, grad_input: Tensor, sizes: Sizes, layer: Layer) -> None:
     _, offset, mask, weight, grad_output = inputs
     images, groups = len(grad_input), layer.channels // layer.offset_channels
@@ -136,10 +141,6 @@ def _depthwise_gradients(
 ) -> Tensor | None:
     """Fills the gradients of the input, the offset and the mask, and gives the weight's."""
     input, grad_input, tap_grads = inputs.input, grads.input, (grads.offset, grads.mask)
-    crowded = _samples(sizes, layer) >= 4 * sizes.height * sizes.width
-    if grad_input is not None and scale is None and crowded and layer.offset_channels >= 16 and not layer.int64:
-        _sum_by_cells(inputs, grad_input, sizes, layer)
-        grad_input = None
     if not needs_weight and all(g is None for g in (grad_input, *tap_grads)):
         return None
     tile, images = depthwise_tile(layer, widest=256 if input.element_size() == 2 else 128), input.shape[0]
@@ -206,11 +207,15 @@ def backward(
             scale = _fixed_point_scale(grad_output, weight, mask, terms=_samples(sizes, layer) * outputs)
         shape = input.shape[0], sizes.height, sizes.width, layer.channels
         grad_input = input.new_zeros(shape, dtype=torch.float32 if scale is None else torch.int64).permute(0, 3, 1, 2)
+    inputs = _Operands(_channels_last(input), view_of(offset), _view(mask), _packed(input, weight), grad_output)
+    unfilled = grad_input
+    if grad_input is not None and scale is None and is_depthwise(input, weight) and _suits_cells(sizes, layer):
+        _sum_by_cells(inputs, grad_input, sizes, layer)  # first, so that the other gradients reuse its chains' memory
+        unfilled = None
     grad_offset = empty_map(offset, *offset.shape) if needs_offset else None
     grad_mask = empty_map(mask, *mask.shape) if mask is not None and needs_mask else None
-    inputs = _Operands(_channels_last(input), view_of(offset), _view(mask), _packed(input, weight), grad_output)
     gradients = _depthwise_gradients if is_depthwise(input, weight) else _dense_gradients
-    grad_weight = gradients(inputs, _Gradients(grad_input, grad_offset, grad_mask), scale, needs_weight, sizes, layer)
+    grad_weight = gradients(inputs, _Gradients(unfilled, grad_offset, grad_mask), scale, needs_weight, sizes, layer)
     if grad_input is not None:
         grad_input = grad_input if scale is None else grad_input / scale
         grad_input = grad_input.to(input.dtype, memory_format=memory_format(input))

@@ -1,10 +1,13 @@
 """The Triton operations inside PyTorch's machinery, and at sizes that only a GPU reaches."""
 
+import itertools
+
 import pytest
 import torch
 
 from steelblocks import DLKA, DeformConv2d, RepConv, use_backend
 from steelblocks.ops import deform_conv, gate, norm_act
+from tests.gpusim import dry_run
 from tests.kernels.cases import on_triton, traced_on_triton
 from tests.kernels.test_deform_conv import problem
 from tests.kernels.test_norm_act import arguments
@@ -148,16 +151,33 @@ def test_gradients_repeat_bit_for_bit(outputs):
     assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
 
 
-@pytest.mark.gpu
-def test_scratch_memory():
-    with torch.device("cuda"):
-        convolve, *tensors = problem((1, 64, 80, 80), kernel=(7, 7), padding=3)
+def scratch_on_gpu(run):
+    """The most bytes that `run()` holds at once, beyond what it returns."""
     torch.cuda.reset_peak_memory_stats()
-    result = convolve(*tensors)
-    grads = torch.autograd.grad(result, tensors, result.detach())
-    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    assert len(grads) == 5
-    assert scratch < 2 * tensors[0].nbytes
+    _kept = run()
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
+def scratch_in_dry_run(run):
+    with dry_run(), torch.profiler.profile(profile_memory=True) as profile:
+        _kept = run()
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = list(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
+    return max(held) - held[-1]
+
+
+@pytest.mark.parametrize(
+    ("device", "scratch_of"), [("cpu", scratch_in_dry_run), pytest.param("cuda", scratch_on_gpu, marks=pytest.mark.gpu)]
+)
+def test_scratch_memory(device, scratch_of):
+    with torch.device(device):
+        convolve, *tensors = problem((1, 64, 80, 80), kernel=(7, 7), padding=3)
+
+    def step():
+        result = convolve(*tensors)
+        return result, torch.autograd.grad(result, tensors, result.detach())
+
+    assert 0 < scratch_of(step) / tensors[0].nbytes < 2
 
 
 def huge_map(channels):
