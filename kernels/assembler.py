@@ -17,6 +17,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime.cache import get_cache_manager
 
 FIRST_SOUND_VERSION = (12, 9)
+HOPPER = 90
 
 
 def _is_sound(version: str) -> bool:
@@ -36,8 +37,11 @@ def _assemble(ptxas: str, ptx: str) -> bytes:
 
 def soundly_assembled(compiled: CompiledKernel) -> CompiledKernel:
     """`compiled`, or the same PTX with machine code that can be trusted, which Triton's cache then keeps."""
-    ptx = compiled.asm.get("ptx", "")
-    if "wgmma" not in ptx or _is_sound(triton.knobs.nvidia.ptxas.version):
+    if compiled.metadata.target.arch != HOPPER or _is_sound(triton.knobs.nvidia.ptxas.version):
+        return compiled
+    if (ptx := compiled.asm.get("ptx")) is None:
+        raise RuntimeError("Triton kept no PTX to assemble again; unset TRITON_STORE_BINARY_ONLY and empty its cache")
+    if "wgmma" not in ptx:
         return compiled
     ptxas = triton.knobs.nvidia.ptxas_blackwell
     if not _is_sound(ptxas.version):

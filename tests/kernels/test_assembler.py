@@ -1,6 +1,8 @@
 """Our kernels get a sound assembler, and nobody else's are touched."""
 
+import lzma
 import os
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,8 +14,7 @@ from steelblocks.backends import KernelError
 from steelblocks.kernels import assembler
 from steelblocks.kernels.launch import kernel
 from tests.gpusim import emulate
-from tests.kernels.cases import launch_only
-from tests.kernels.test_pixel_mlp import CASES
+from tests.gpusim.binary import Binary
 
 is_unsound = not assembler._is_sound(triton.knobs.nvidia.ptxas.version)
 with_unsound_assembler = pytest.mark.skipif(not is_unsound, reason="this Triton's assembler is sound")
@@ -55,17 +56,32 @@ def test_without_a_sound_assembler_the_kernel_is_refused(monkeypatch):
         binary_of(compiling(kernel))
 
 
-@with_unsound_assembler
-def test_the_bundled_assembler_would_miscompile_them():
-    """So the sweep of widths can fail."""
-    from steelblocks.kernels.lwga.pixel_mlp_backward import mlp_backward
+def test_a_kernel_without_its_ptx_is_refused(monkeypatch):
+    """As with TRITON_STORE_BINARY_ONLY, where nothing tells whether it uses wgmma."""
+    monkeypatch.setattr(assembler, "FIRST_SOUND_VERSION", (99, 0))
+    compile_kernel = triton.compile
 
-    with (
-        mock.patch.object(assembler, "FIRST_SOUND_VERSION", (0, 0)),
-        mock.patch.dict(mlp_backward.device_caches, clear=True),
-        emulate("sm_90", sample=0) as launches,
-    ):
-        for case in CASES:
-            if case.name.endswith("-64"):
-                launch_only(case)
-    assert any(launch.binary.miscompiled for launch in launches)
+    def binary_only(*args, **options):
+        compiled = compile_kernel(*args, **options)
+        del compiled.asm["ptx"]
+        return compiled
+
+    monkeypatch.setattr(triton, "compile", binary_only)
+    with pytest.raises(KernelError, match="TRITON_STORE_BINARY_ONLY"):
+        binary_of(compiling(kernel))
+
+
+def faults_with(ptxas):
+    """In an MLP's backward kernel for 64 fp16 channels, as Triton 3.6 compiled it, without line information."""
+    ptx = lzma.decompress(Path(__file__).with_name("miscompiled.ptx.xz").read_bytes()).decode()
+    return Binary("_mlp_backward", 12288, ptx, assembler._assemble(ptxas.path, ptx)).miscompiled
+
+
+@with_unsound_assembler
+def test_the_bundled_assembler_is_caught_miscompiling():
+    """So the sweep of widths can fail."""
+    assert "reads unwritten UR" in faults_with(triton.knobs.nvidia.ptxas)[0]
+
+
+def test_the_sound_assembler_gets_the_same_code_right():
+    assert not faults_with(triton.knobs.nvidia.ptxas_blackwell if is_unsound else triton.knobs.nvidia.ptxas)
