@@ -2,7 +2,7 @@
 
 A kernel takes each map as a `View`, so it is read where it lies: contiguous, channels-last, sliced or expanded. It
 finds a `Place` and hands that to `load` and `store`. One that treats every pixel alike gets its places from `locate`;
-one that reads a pixel's neighbours gets a `Site` from `site_of`, and the places around it from `place_at`.
+one that reads a pixel's neighbours gets a `Site` from `site_of`.
 
 Axis 0 of the grid counts channel blocks fastest, then parts. A part is one tile, or in a kernel that loops every
 `parts`-th tile. Nothing that is compiled in depends on the number of images. Offsets are 64-bit.
@@ -163,7 +163,7 @@ def locate(tile, channel, pixels, TILE: tl.constexpr):
     image = 0
     if not TILE.flat:
         image, tile = tile // tiles_in(pixels, TILE), tile % tiles_in(pixels, TILE)
-    first, within = tile.to(tl.int64) * TILE.pixels, tl.arange(0, TILE.pixels)
+    first, within = tl.cast(tile, tl.int64) * TILE.pixels, tl.arange(0, TILE.pixels)
     left = whole(tl.minimum(pixels - first, TILE.pixels).to(tl.int32), TILE.vector)
     return _place(image, first + within, channel, within < left, TILE)
 
@@ -175,13 +175,6 @@ def site_of(program, height, width, TILE: tl.constexpr):
     pixel = tile % tiles * TILE.pixels + tl.arange(0, TILE.pixels)
     channel = program % TILE.channel_blocks * TILE.channels + tl.arange(0, TILE.channels)
     return Site((tile // tiles).to(tl.int64), pixel // width, pixel % width, channel)
-
-
-@triton.jit
-def place_at(site, y, x, height, width, TILE: tl.constexpr):
-    """Pixels (y, x) of the site's image and channels, in flat views of height × width. None exist outside it."""
-    valid = (y.to(tl.uint32) < tl.cast(height, tl.uint32)) & (x.to(tl.uint32) < tl.cast(width, tl.uint32))
-    return _place(0, site.image * height * width + (y * width + x), site.channel, valid, TILE)
 
 
 @triton.jit

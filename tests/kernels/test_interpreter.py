@@ -21,7 +21,9 @@ for backend in ("reference", "triton"):
     with use_backend(backend), backends.recording() as served:
         y = model(x)
         results.append([y, *torch.autograd.grad(y, x, y.cos())])
-assert served and all("triton" in names for names in served.values()), served
+served.pop("conv", None)  # whose kernels are for inference
+assert served.keys() >= {"sobel_stem", "norm_act", "pixel_mlp", "strip_gate", "selective_kernel", "deform_conv"}, served
+assert all(names == {"triton"} for names in served.values()), served
 torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 """
 
