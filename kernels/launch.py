@@ -19,6 +19,9 @@ MAX_PLANS = 4096
 
 Plan = TypeVar("Plan")
 _runtime = triton.knobs.runtime
+# Triton 3.8 unloads a binary that its cache drops, as when two threads compile it at once. A `Launch` or a CUDA graph
+# may still hold its address.
+_compiled: list[Any] = []
 
 
 def _kernel_error(error: BaseException) -> KernelError:
@@ -32,10 +35,13 @@ def _kernel_error(error: BaseException) -> KernelError:
 class _Kernel(triton.JITFunction):
     """Compiles through `soundly_assembled`, and raises KernelError if it cannot be compiled or loaded."""
 
-    def create_binder(self) -> Any:
-        binder = super().create_binder()
-        self.compile = self._compile
-        return binder
+    @property
+    def compile(self) -> Callable[..., Any]:
+        return self._compile
+
+    @compile.setter
+    def compile(self, function: Callable[..., Any]) -> None:
+        """Triton puts its own here for each new device, while another device's thread may be about to compile."""
 
     @staticmethod
     def _compile(*args: Any, **kwargs: Any) -> Any:
@@ -54,6 +60,7 @@ class _Kernel(triton.JITFunction):
                 raise _kernel_error(error) from error
 
         compiled._init_handles = load_or_raise
+        _compiled.append(compiled)
         return compiled
 
 
@@ -79,8 +86,8 @@ class Launch:
         self.run: Callable[..., None] | None = None
 
     def __call__(self, *first: Any) -> None:
-        hook = _runtime.launch_enter_hook  # a profiler's
-        if self.run is not None and not getattr(hook, "calls", hook):
+        before, after = _runtime.launch_enter_hook, _runtime.launch_exit_hook  # a profiler's
+        if self.run is not None and not getattr(before, "calls", before) and not getattr(after, "calls", after):
             return self.run(self.stream(), *self.binary, *first, *self.last)
         compiled = self.kernel[self.grid](*first, *self.last, **self.options)
         if compiled is not None and compiled.function is not None:  # it is loaded on a device

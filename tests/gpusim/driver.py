@@ -1,14 +1,17 @@
 """A Triton driver for a GPU that is not there. Triton specialises, compiles, loads and launches as it would on one."""
 
 import functools
+import operator
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from triton._utils import find_paths_if
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
+from triton.runtime.jit import mangle_type
 
 from tests.gpusim import machine
 from tests.gpusim.binary import Binary
@@ -42,9 +45,33 @@ def _passed(kinds, values):
             yield DTYPES[re.sub(r"^[iu]1$", "u8", kind).replace("fp", "f").replace("i", "s")].type(value)
 
 
+def parameters(source, arguments):
+    return [*_passed(source.signature.values(), arguments), *_SCRATCH_POINTERS]
+
+
+def _check_specialisation(source, arguments):
+    """A GPU takes on trust what a binary was compiled for, and `launch.Launch` reuses one without asking Triton."""
+
+    def at(path, items=arguments):
+        return functools.reduce(operator.getitem, path, items)
+
+    kinds = list(source.signature.values())
+    for path in find_paths_if(kinds, lambda _, kind: kind[0] == "*"):
+        if isinstance(at(path), torch.Tensor) and mangle_type(at(path)) != at(path, kinds):
+            raise Fault(f"argument {path} is {at(path).dtype}, and was compiled as {at(path, kinds)}")
+    for path, constant in source.constants.items():
+        if at(path) is not constant and (isinstance(at(path), torch.Tensor) or at(path) != constant):
+            raise Fault(f"argument {path} was compiled as the constant {constant}")
+    for path, attributes in source.attrs.items():
+        if ["tt.divisibility", 16] in attributes:
+            value = at(path)
+            if (value.data_ptr() if isinstance(value, torch.Tensor) else value or 0) % 16:
+                raise Fault(f"argument {path} was compiled as a multiple of 16")
+
+
 class _Launcher:
     def __init__(self, driver, source, metadata):
-        self.driver, self.signature, self.metadata = driver, source.signature, metadata
+        self.driver, self.source, self.metadata = driver, source, metadata
         self.ptx_path = get_cache_manager(metadata.hash).get_file(f"{source.name}.ptx")
 
     @functools.cached_property
@@ -58,7 +85,8 @@ class _Launcher:
             enter_hook(launch_metadata)
         binary, grid = _binary(self.metadata.name, self.metadata.shared, self.ptx, cubin), (x, y, z)
         try:
-            counts = self._run(binary, grid, [*_passed(self.signature.values(), arguments), *_SCRATCH_POINTERS])
+            _check_specialisation(self.source, arguments)
+            counts = self._run(binary, grid, parameters(self.source, arguments))
         except Fault as fault:
             raise Fault(f"{binary.name}: {fault}") from None
         self.driver.launches.append(Launch(binary, grid, counts))

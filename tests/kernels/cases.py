@@ -26,6 +26,7 @@ from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from steelblocks import backends, use_backend
+from steelblocks.kernels.launch import Launch
 from tests.gpusim import DEFAULT_TARGET, H100_PROCESSORS, emulate
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -73,11 +74,19 @@ class Case:
 def _launching():
     """The triton back end, which must launch something. A fallback that would warn a user is an error."""
     launches = []
+
+    def noted(run):
+        def note_and_run(*args, **kwargs):
+            launches.append(run)
+            return run(*args, **kwargs)
+
+        return note_and_run
+
     with warnings.catch_warnings(), use_backend("triton"), contextlib.ExitStack() as stack:
         warnings.simplefilter("error", backends.FallbackWarning)
-        hooks, note = triton.knobs.runtime.launch_enter_hook, lambda launch: launches.append(launch)
-        hooks.add(note)
-        stack.callback(hooks.remove, note)
+        # One of Triton's launch hooks would keep `Launch` from its short way, which is the one that users get.
+        for owner, name in ((triton.JITFunction, "run"), (Launch, "__call__")):
+            stack.enter_context(mock.patch.object(owner, name, noted(getattr(owner, name))))
         yield
     assert launches, "no Triton kernel was launched"
 
