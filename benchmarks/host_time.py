@@ -43,7 +43,7 @@ def main():
     unit = nn.Sequential(nn.Conv2d(CHANNELS, CHANNELS, 1, bias=False), nn.BatchNorm2d(CHANNELS), nn.SiLU())
     block = RepConv(CHANNELS, CHANNELS)
     pairs = (ConvBnAct(CHANNELS, CHANNELS), unit), (block, PlainRepConv(block))
-    with emulate(sample=0), mock.patch.object(driver._Launcher, "__call__", lambda *arguments: None):
+    with emulate(sample=0), mock.patch.object(driver._Launcher, "__call__", lambda *arguments: None):  # noqa: PT008
         for pair in pairs:
             ours, theirs = microseconds(pair)
             print(f"{type(pair[0]).__name__}: {ours:.0f} µs, torch {theirs:.0f} µs, {ours / theirs:.2f}×")

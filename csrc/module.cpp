@@ -1,6 +1,8 @@
 // The one entry point from Python: reads each argument, checks its device, and runs a kernel without the GIL.
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
+
 #include "binding.h"
 
 #ifndef SB_DEVICE_TEST
@@ -95,6 +97,20 @@ class Reader {
 // A function that is told the name and the arguments of each kernel that this thread calls.
 thread_local py::handle observer;
 
+std::vector<Argument> read_arguments(const Reader& reader, const Kernel& kernel, const py::tuple& values) {
+  require(values.size() == kernel.arity, "wrong number of arguments");
+  std::vector<Argument> arguments;
+  arguments.reserve(values.size());
+  for (const py::handle value : values) arguments.push_back(reader.read(value));
+  return arguments;
+}
+
+// Kernel calls whose arguments are read once. It keeps their tensors, whose memory must not be moved or resized.
+struct Calls {
+  std::vector<std::pair<Kernel, std::vector<Argument>>> calls;
+  py::list kept;
+};
+
 }  // namespace
 }  // namespace sb
 
@@ -104,13 +120,24 @@ PYBIND11_MODULE(SB_MODULE, module) {
     sb::observer.dec_ref();
     sb::observer = function.is_none() ? py::handle() : function.inc_ref();
   });
+  py::class_<sb::Calls>(module, "Calls", py::module_local())
+      .def(py::init<>())
+      .def("append",
+           [reader](sb::Calls& self, const std::string& name, const py::args& values) {
+             const auto& all = sb::kernels();
+             const auto kernel = std::find_if(all.begin(), all.end(), [&](auto& k) { return k.name == name; });
+             sb::require(kernel != all.end(), "there is no kernel of that name");
+             self.calls.emplace_back(*kernel, sb::read_arguments(*reader, *kernel, values));
+             self.kept.append(values);
+           })
+      .def("__call__", [](const sb::Calls& self) {
+        const py::gil_scoped_release release;
+        for (const auto& [kernel, arguments] : self.calls) kernel.call(arguments.data());
+      });
   for (const sb::Kernel& kernel : sb::kernels())
     module.def(kernel.name, [kernel, reader](const py::args& values) {
-      sb::require(values.size() == kernel.arity, "wrong number of arguments");
+      const std::vector<sb::Argument> arguments = sb::read_arguments(*reader, kernel, values);
       if (sb::observer) sb::observer(kernel.name, values);
-      std::vector<sb::Argument> arguments;
-      arguments.reserve(values.size());
-      for (const py::handle value : values) arguments.push_back(reader->read(value));
       const py::gil_scoped_release release;
       return kernel.call(arguments.data());
     });

@@ -6,6 +6,9 @@ import triton.language as tl
 SILU = tl.constexpr(1)
 GELU = tl.constexpr(2)
 SIGMOID = tl.constexpr(3)
+RELU = tl.constexpr(4)
+RELU6 = tl.constexpr(5)
+HARDSWISH = tl.constexpr(6)
 
 
 @triton.jit
@@ -39,7 +42,25 @@ def activate(x, KIND: tl.constexpr):
         x = tl.maximum(x, 0.0) - tl.abs(x) * _normal_tail(x)
     elif KIND == SIGMOID:
         x = sigmoid(x)
+    elif KIND == RELU:
+        x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    elif KIND == RELU6:
+        x = tl.clamp(x, 0.0, 6.0, propagate_nan=tl.PropagateNan.ALL)
+    elif KIND == HARDSWISH:
+        x = x * tl.clamp(x * (1 / 6) + 0.5, 0.0, 1.0)
     return x
+
+
+@triton.jit
+def finish(sums, skip, KIND: tl.constexpr, SKIP_FIRST: tl.constexpr):
+    """A convolution's epilogue. `skip` is a tile of any dtype, or None."""
+    if skip is None:
+        sums = activate(sums, KIND)
+    elif SKIP_FIRST:
+        sums = activate(sums + skip.to(tl.float32), KIND)
+    else:
+        sums = activate(sums, KIND) + skip.to(tl.float32)
+    return sums
 
 
 @triton.jit
@@ -54,6 +75,12 @@ def derivative(x, KIND: tl.constexpr):
         small = tl.exp2(tl.abs(x) * -1.4426950408889634)  # σ · (1 − σ) would cancel near 1
         root = tl.rsqrt(1.0 + small)
         result = small * (root * root) * (root * root)
+    elif KIND == RELU:
+        result = tl.where(x <= 0, 0.0, 1.0)
+    elif KIND == RELU6:
+        result = tl.where((x <= 0) | (x >= 6), 0.0, 1.0)
+    elif KIND == HARDSWISH:
+        result = tl.where(x <= -3, 0.0, tl.where(x < 3, x * (1 / 3) + 0.5, 1.0))
     else:
         result = tl.full(x.shape, 1.0, tl.float32)
     return result

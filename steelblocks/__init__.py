@@ -2,7 +2,7 @@
 
 from steelblocks import _startup  # noqa: F401  (before torch, whose import is slow)
 from steelblocks.backends import use_backend
-from steelblocks.inference.deploy import deploy
+from steelblocks.inference.deploy import deploy, explain
 from steelblocks.loading import load
 from steelblocks.models import create_model, list_models
 from steelblocks.nn.conv import ConvBnAct
@@ -30,6 +30,7 @@ __all__ = [
     "create_model",
     "deform_conv2d",
     "deploy",
+    "explain",
     "list_models",
     "load",
     "portable_onnx",

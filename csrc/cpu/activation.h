@@ -6,7 +6,7 @@
 namespace sb {
 
 // In the order of ACTIVATIONS in steelblocks/ops/activation.py.
-enum class Activation { kNone, kSilu, kGelu, kSigmoid };
+enum class Activation { kNone, kSilu, kGelu, kSigmoid, kRelu, kRelu6, kHardswish };
 
 // 2^x. It overflows to infinity, but stops at 2^-100: subnormal numbers are slow.
 SB_INLINE Vec exp2(Vec x) {
@@ -50,6 +50,9 @@ SB_INLINE Vec activate(Vec x) {
   if constexpr (A == Activation::kSilu) return x / (1.0f + exp2(x * -kLog2E));
   else if constexpr (A == Activation::kGelu) return x * normal_cdf(x, bell);
   else if constexpr (A == Activation::kSigmoid) return sigmoid(x);
+  else if constexpr (A == Activation::kRelu) return at_least(x, Vec{});
+  else if constexpr (A == Activation::kRelu6) return at_most(at_least(x, Vec{}), splat(6));
+  else if constexpr (A == Activation::kHardswish) return x * activate<Activation::kRelu6>(x + 3.0f) * (1.0f / 6);
   else return x;
 }
 
@@ -69,8 +72,11 @@ SB_INLINE Vec slope(Vec x, Vec& value) {
     value = sigmoid(x);
     return value * (1.0f - value);
   } else {
-    value = x;
-    return splat(1);
+    value = activate<A>(x);
+    if constexpr (A == Activation::kRelu) return x <= 0.0f ? Vec{} : splat(1);
+    else if constexpr (A == Activation::kRelu6) return (x <= 0.0f) | (x >= 6.0f) ? Vec{} : splat(1);
+    else if constexpr (A == Activation::kHardswish) return x <= -3.0f ? Vec{} : x < 3.0f ? x / 3.0f + 0.5f : splat(1);
+    else return splat(1);
   }
 }
 
@@ -83,7 +89,7 @@ SB_INLINE Vec slope(Vec x) {
 // Calls body(std::integral_constant<Activation, activation>).
 template <class Body>
 SB_INLINE void with_activation(Activation activation, Body body) {
-  with_constant<4>(Index(activation) + 1, [&](auto number) SB_LAMBDA {
+  with_constant<int(Activation::kHardswish) + 1>(Index(activation) + 1, [&](auto number) SB_LAMBDA {
     body(std::integral_constant<Activation, Activation(number() - 1)>());
   });
 }

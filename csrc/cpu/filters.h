@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "binding.h"
+#include "cpu/matmul.h"
 #include "geometry.h"
 
 // A window's six integers as a kernel's parameters, and the Window that they make with a kernel size.
@@ -47,6 +47,43 @@ struct Flat : Strided<float> {
   float* at(Index first, Index second, Index position) const {
     return data + first * n_step + second * c_step + position * step;
   }
+};
+
+// A convolution's weight, in groups: as torch shapes it, or as `pack_filters` left it, which is
+// groups×panels×rows×columns×channels×panel width.
+class Filters : public Shape {
+ public:
+  Filters(const Tensor& weight, Index in_channels, Index out_channels) {
+    const bool is_packed = weight.required().rank == 6;
+    const Index* const size = weight.sizes;
+    static_cast<Shape&>(*this) = is_packed ? Shape{out_channels, size[4], size[2], size[3]} : weight.shape();
+    require(c > 0 && n == out_channels && in_channels % c == 0 && in_channels > 0 && n % (in_channels / c) == 0,
+            "the weights do not suit the maps' channels");
+    is_depthwise = c == 1 && n == in_channels && n > 1;
+    groups = is_depthwise ? 1 : in_channels / c;
+    if (is_packed) {
+      first_ = {nullptr, n / groups, 0, c, 0, h * w, 0, true};
+      group_step_ = first_.packed_size();
+      require(size[5] == panel_width(first_.columns), "the weights were packed for another processor");
+      first_.data = weight.dense(groups * group_step_);
+    } else {
+      const Flat flat = weight.strided();
+      first_ = {flat.data, n / groups, flat.n_step, c, flat.c_step, h * w, flat.step};
+      group_step_ = first_.columns * flat.n_step;
+    }
+  }
+  Weights group(Index index) const {
+    Weights weights = first_;
+    weights.data += index * group_step_;
+    return weights;
+  }
+
+  bool is_depthwise;
+  Index groups;  // 1 if it is depthwise
+
+ private:
+  Weights first_;
+  Index group_step_;
 };
 
 }  // namespace sb

@@ -86,8 +86,13 @@ void finish(Index first, Index rows, Index columns, Result result) {
     for_vectors(columns, [&](Index c, Index lanes) SB_LAMBDA {
       for (Index r = first; r < first + rows; ++r) {
         float* const to = result.data + r * result.row_step + c;
-        Vec value = activate<activation()>(load(to, lanes));
-        if (result.skip) value += load(result.skip + r * result.skip_step + c, lanes);
+        Vec value = load(to, lanes);
+        if (result.skip) {
+          const Vec skip = load(result.skip + r * result.skip_step + c, lanes);
+          value = result.skip_first ? activate<activation()>(value + skip) : activate<activation()>(value) + skip;
+        } else {
+          value = activate<activation()>(value);
+        }
         store(to, value, lanes);
       }
     });

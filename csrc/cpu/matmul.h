@@ -51,6 +51,7 @@ struct Result {
   const float* skip = nullptr;
   Index skip_step = 0;
   const Index* rows = nullptr;  // where each row starts, in place of i·row_step; not with an activation or a skip
+  bool skip_first = false;      // the skip is added before the activation
 };
 
 // Applies the activation and the skip to a product that is already in place.
@@ -67,6 +68,7 @@ constexpr Index kRowMultiple = 24;
 struct Weights {
   const float* data;
   Index columns, column_step, inner_count, inner_step, outer_count = 1, outer_step = 0;
+  bool is_packed = false;  // `pack` has written `data`, and the steps mean nothing
   Index depth() const { return outer_count * inner_count; }
   Index packed_size() const { return round_up(columns, panel_width(columns)) * depth(); }
 };
@@ -74,14 +76,16 @@ struct Weights {
 // Fills `to`, of packed_size() floats, on as many threads as it is worth.
 Right pack(const Weights& weights, float* to);
 
-// Weights as a right operand: where they lie, if they are stored rows×columns in whole vectors, or else packed.
+// Weights as a right operand: where they lie, if they are packed already or stored rows×columns in whole vectors.
 class PackedWeights {
  public:
   explicit PackedWeights(const Weights& w)
       : in_place_(w.column_step == 1 && w.columns % kLanes == 0 && (w.inner_count == 1 || w.inner_step == w.columns) &&
                   (w.outer_count == 1 || w.outer_step == w.inner_count * w.columns)),
-        memory_(in_place_ ? 0 : w.packed_size()),
-        right_(in_place_ ? Right::row_major(w.data, w.columns, w.columns) : pack(w, memory_)) {}
+        memory_(w.is_packed || in_place_ ? 0 : w.packed_size()),
+        right_(w.is_packed ? Right::packed(w.data, w.depth(), w.columns)
+               : in_place_ ? Right::row_major(w.data, w.columns, w.columns)
+                           : pack(w, memory_)) {}
   operator const Right&() const { return right_; }
 
  private:

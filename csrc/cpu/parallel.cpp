@@ -36,11 +36,13 @@ Stack& stack() {
   return instance;
 }
 
+thread_local bool is_in_part = false;
+
 }  // namespace
 
 Index thread_count() {
   uint32_t count = 1;
-  if (torch_get_num_threads) torch_get_num_threads(&count);
+  if (torch_get_num_threads && !is_in_part) torch_get_num_threads(&count);
   return count;
 }
 
@@ -57,12 +59,14 @@ void run_parts(Index parts, void (*body)(Index, const void*), const void* contex
   } job{body, context, {}, {}};
   const auto run_range = [](int64_t begin, int64_t end, void* address) {
     Job& job = *static_cast<Job*>(address);
+    const bool was_in_part = std::exchange(is_in_part, true);
     try {
       for (Index part = begin; part < end; ++part) job.run(part, job.context);
     } catch (...) {
       const std::lock_guard<std::mutex> guard(job.lock);
       job.failure = std::current_exception();
     }
+    is_in_part = was_in_part;
   };
   if (torch_parallel_for(0, parts, 1, run_range, &job)) throw std::runtime_error("torch's thread pool failed");
   if (job.failure) std::rethrow_exception(job.failure);

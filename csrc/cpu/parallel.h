@@ -9,6 +9,7 @@
 
 namespace sb {
 
+// 1 inside a part of a parallel loop.
 Index thread_count();
 
 // How many threads `work` (roughly, in vector operations) is worth: waking one costs a few microseconds.

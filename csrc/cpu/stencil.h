@@ -69,11 +69,12 @@ class Band {
   Scratch<Index> row_offsets_;
 };
 
-// What happens to a convolution's sums: activation(sums + bias) + skip.
+// What happens to a convolution's sums: activation(sums + bias) + skip, or activation(sums + bias + skip).
 struct Epilogue {
   const float* bias = nullptr;
   Activation activation = Activation::kNone;
   Image<float> skip = {};
+  bool skip_first = false;
 
   // For a run of pixels from `pixel` on, and of channels from `channel` on.
   Result at(const Image<float>& out, Index pixel, Index channel = 0) const {
@@ -83,7 +84,9 @@ struct Epilogue {
             bias ? bias + channel : nullptr,
             activation,
             skip ? skip.pixel(pixel) + channel : nullptr,
-            skip.pitch};
+            skip.pitch,
+            nullptr,
+            skip_first};
   }
 };
 

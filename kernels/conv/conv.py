@@ -18,7 +18,7 @@ from steelblocks.ops.conv import convolve_by_torch
 from steelblocks.ops.tuning import run_faster
 from steelblocks.ops.window import output_shape
 
-from ..activation import activate
+from ..activation import finish
 from ..launch import kernel, needs_int64
 from ..tiles import WARPS, load, locate, program_share, store, tile_maps
 from . import dense as conv_dense
@@ -27,16 +27,17 @@ from .window import Window
 
 
 @kernel
-def _epilogue(sums, skip, bias, pixels: tl.int64, TILE: tl.constexpr, ACTIVATION: tl.constexpr):
+def _epilogue(
+    sums, skip, bias, pixels: tl.int64, TILE: tl.constexpr, ACTIVATION: tl.constexpr, SKIP_FIRST: tl.constexpr
+):
     tile, _, channel = program_share(TILE)
     place = locate(tile, channel, pixels, TILE)
     values = load(sums, place)
     if bias is not None:
         values += tl.load(bias + channel, channel < TILE.map_channels, 0.0).to(tl.float32)[None, :]
-    values = activate(values, ACTIVATION)
     if skip is not None:
-        values += load(skip, place)
-    store(sums, place, values)
+        skip = load(skip, place)
+    store(sums, place, finish(values, skip, ACTIVATION, SKIP_FIRST))
 
 
 def _by_cudnn(
@@ -46,14 +47,21 @@ def _by_cudnn(
     skip: Tensor | None,
     window: Window,
     activation: str,
+    skip_first: bool,
     groups: int,
 ) -> Tensor:
     sums = convolve_by_torch(input, weight, None, window, groups)
     tiling, views = tile_maps((sums, skip))
-    _epilogue[tiling.grid](
-        *views, bias, pixels=tiling.pixels, TILE=tiling.tile, ACTIVATION=ACTIVATION_CODES[activation], num_warps=WARPS
-    )
+    ending = {"ACTIVATION": ACTIVATION_CODES[activation], "SKIP_FIRST": skip_first}
+    _epilogue[tiling.grid](*views, bias, pixels=tiling.pixels, TILE=tiling.tile, **ending, num_warps=WARPS)
     return sums
+
+
+def pack(weight: Tensor, in_channels: int) -> Tensor:
+    """The same weight, laid out as the kernels read it."""
+    if weight.shape[:2] == (in_channels, 1):
+        return weight.permute(2, 3, 1, 0).contiguous().permute(3, 2, 0, 1)
+    return weight.contiguous(memory_format=torch.channels_last)
 
 
 def forward(
@@ -65,10 +73,11 @@ def forward(
     window: Sequence[int],
     groups: int,
     activation: str,
+    skip_first: bool = False,
 ) -> list[Tensor]:
     bias = None if bias is None else bias.contiguous()
     shape, window = output_shape(input.shape, weight.shape, window), Window(*window)
-    operands = weight, bias, skip, window, activation
+    operands = weight, bias, skip, window, activation, skip_first
     theirs = functools.partial(_by_cudnn, input, *operands, groups)
     is_dense = groups == 1 and conv_dense.takes(weight)
     is_depthwise = groups == input.shape[1] == shape[1] and math.prod(weight.shape[2:]) <= conv_depthwise.MAX_TAPS

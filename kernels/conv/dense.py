@@ -16,7 +16,7 @@ from torch import Tensor
 from steelblocks.layout import pitched
 from steelblocks.ops.activation import ACTIVATION_CODES
 
-from ..activation import activate
+from ..activation import finish
 from ..division import quotient, reciprocal, whole
 from ..dot import dot
 from ..launch import block_size, cdiv, kernel, processors
@@ -108,6 +108,7 @@ def _dense_conv(
     VECTOR: tl.constexpr,
     OUT_VECTOR: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    SKIP_FIRST: tl.constexpr,
     PIXELS: tl.constexpr,
     FILTERS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -130,7 +131,7 @@ def _dense_conv(
     if bias is not None:
         bias_row = tl.load(bias + columns, columns < filters)
     if skip is not None:
-        skip_tile = tl.load(skip + (rows[:, None] * whole(skip_pitch, OUT_VECTOR) + columns[None, :]), mask)
+        skip = tl.load(skip + (rows[:, None] * whole(skip_pitch, OUT_VECTOR) + columns[None, :]), mask)
     total = tl.zeros((PIXELS, FILTERS), tl.float32)
     for start in range(0, depth, DEPTH):
         elements = start + tl.arange(0, DEPTH)
@@ -143,9 +144,7 @@ def _dense_conv(
         total = dot(values, weights, total, result.dtype.element_ty, "ieee")
     if bias is not None:
         total += bias_row.to(tl.float32)[None, :]
-    total = activate(total, ACTIVATION)
-    if skip is not None:
-        total += skip_tile.to(tl.float32)
+    total = finish(total, skip, ACTIVATION, SKIP_FIRST)
     tl.store(result + (rows[:, None] * filters + columns[None, :]), total, mask)
 
 
@@ -192,6 +191,7 @@ def convolve(
     skip: Tensor | None,
     window: Window,
     activation: str,
+    skip_first: bool = False,
 ) -> Tensor:
     """Fills `result`, which is channels-last. Only a 1×1 convolution takes several parts, or scales other than 1."""
     images, filters, out_height, out_width = result.shape
@@ -232,6 +232,7 @@ def convolve(
         VECTOR=vector,
         OUT_VECTOR=math.gcd(8, filters, skip_pitch),
         ACTIVATION=ACTIVATION_CODES[activation],
+        SKIP_FIRST=skip_first,
         PIXELS=tile.pixels,
         FILTERS=tile.filters,
         DEPTH=tile.depth,

@@ -12,7 +12,7 @@ from torch import Tensor
 from steelblocks.layout import pitched
 from steelblocks.ops.activation import ACTIVATION_CODES
 
-from ..activation import activate
+from ..activation import finish
 from ..division import quotient, reciprocal, whole
 from ..launch import block_size, cdiv, kernel, processors
 from .window import MAX_REGISTERS, Window
@@ -50,6 +50,7 @@ def _depthwise_conv(
     WINDOW: tl.constexpr,
     VECTOR: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    SKIP_FIRST: tl.constexpr,
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ):
@@ -79,9 +80,9 @@ def _depthwise_conv(
             values = tl.load(input + offset, inside, 0.0)
             taps = tl.load(weight + (row * weight_strides.y + column * weight_strides.x), channel < channels)
             total += values.to(tl.float32) * taps.to(tl.float32)
-    total = activate(total, ACTIVATION)
     if skip is not None:
-        total += tl.load(skip + (pixel * whole(skip_pitch, VECTOR) + channel), mask).to(tl.float32)
+        skip = tl.load(skip + (pixel * whole(skip_pitch, VECTOR) + channel), mask)
+    total = finish(total, skip, ACTIVATION, SKIP_FIRST)
     tl.store(result + (pixel * channels + channel), total, mask)
 
 
@@ -93,6 +94,7 @@ def convolve(
     skip: Tensor | None,
     window: Window,
     activation: str,
+    skip_first: bool = False,
 ) -> Tensor:
     """Fills `result`, which is channels-last."""
     images, channels, out_height, out_width = result.shape
@@ -124,6 +126,7 @@ def convolve(
         WINDOW=window,
         VECTOR=math.gcd(8, channels, pitch, skip_pitch),
         ACTIVATION=ACTIVATION_CODES[activation],
+        SKIP_FIRST=skip_first,
         PIXELS=tile_pixels,
         CHANNELS=tile_channels,
         num_warps=4,

@@ -1,14 +1,11 @@
 """The operations that only a deployed detector calls, each as a module, where no other layer hides a fault."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from steelblocks.inference.folded import FoldedConv
 from steelblocks.models.head import decode
-from steelblocks.nn.joined import Joined
-from steelblocks.ops import head_attention
+from steelblocks.nn.conv import convolve
+from steelblocks.ops import head_attention, joined_conv
 from steelblocks.ops.decode import BINS
 from steelblocks.ops.pool_pyramid import pool_pyramid
 
@@ -18,11 +15,13 @@ class Convolution(nn.Module):
 
     def __init__(self, channels: int, groups: int = 1, size: int = 3) -> None:
         super().__init__()
-        conv: Any = nn.Conv2d(channels, channels, size, padding=size // 2, groups=groups)
-        self.conv = FoldedConv(conv, 2 * conv.weight.detach(), torch.randn(channels), "silu")
+        conv = nn.Conv2d(channels, channels, size, padding=size // 2, groups=groups)
+        self.conv = conv.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        with torch.no_grad():
+            self.conv.weight.mul_(2), self.conv.bias.normal_()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv(x, x)
+        return convolve(self.conv, x, "silu", x)
 
 
 class JoinedConvolution(Convolution):
@@ -32,7 +31,8 @@ class JoinedConvolution(Convolution):
         super().__init__(channels, size=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv(Joined(x.chunk(2, 1)[::-1], (1, 1)))
+        halves, conv = x.chunk(2, 1)[::-1], self.conv
+        return joined_conv.operation(*halves, conv.weight, conv.bias, scales=(1, 1), activation="silu")[0]
 
 
 class PoolPyramid(nn.Module):

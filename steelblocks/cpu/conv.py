@@ -1,28 +1,62 @@
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from steelblocks.cpu import native
-from steelblocks.cpu.tensors import dense, empty_image, flat, image, restore
+from steelblocks.cpu.tensors import dense, empty, empty_image, flat, image, restore
 from steelblocks.ops.activation import ACTIVATION_CODES
 from steelblocks.ops.window import output_shape
 
 
+class Packed(NamedTuple):
+    """A weight in the panels that the matrix kernel reads."""
+
+    panels: Tensor
+    shape: torch.Size
+
+
+def _in_wider_groups(weight: Tensor, groups: int) -> Tensor:
+    """Joins groups that would leave most of a vector empty. The filters get zeros for their neighbours' channels."""
+    filters, channels, rows, columns = weight.shape
+    width = filters // groups
+    joined = max(count for count in range(1, max(native.filter_panel_width(1) // width, 1) + 1) if groups % count == 0)
+    blocks = weight.new_zeros(groups // joined, joined, width, joined, channels, rows, columns)
+    blocks.diagonal(0, 1, 3).copy_(weight.reshape(-1, joined, width, channels, rows, columns).movedim(1, -1))
+    return blocks.view(filters, joined * channels, rows, columns)
+
+
+def pack(weight: Tensor, in_channels: int) -> Packed:
+    groups = 1 if weight.shape[:2] == (in_channels, 1) else in_channels // weight.shape[1]
+    if groups > 1:
+        weight = _in_wider_groups(weight, groups)
+        groups = in_channels // weight.shape[1]
+    filters, channels, rows, columns = weight.shape
+    width = native.filter_panel_width(filters // groups)
+    panels = empty(groups, -(-filters // groups // width), rows, columns, channels, width)
+    native.pack_filters(flat(weight), in_channels, panels)
+    return Packed(panels, weight.shape)
+
+
+def filters_of(weight: Tensor | Packed) -> Tensor:
+    return weight.panels if isinstance(weight, Packed) else flat(weight)
+
+
 def forward(
     input: Tensor,
-    weight: Tensor,
+    weight: Tensor | Packed,
     bias: Tensor | None,
     skip: Tensor | None,
     *,
     window: Sequence[int],
     groups: int,
     activation: str,
+    skip_first: bool = False,
 ) -> list[Tensor]:
     result = empty_image(*output_shape(input.shape, weight.shape, window))
-    native.conv_forward(
-        image(input), flat(weight), dense(bias), image(skip), result, ACTIVATION_CODES[activation], *window
-    )
+    code = ACTIVATION_CODES[activation]
+    native.conv_forward(image(input), filters_of(weight), dense(bias), image(skip), result, code, skip_first, *window)
     return [restore(result, input)]
 
 
@@ -38,6 +72,7 @@ def backward(
     window: Sequence[int],
     groups: int,
     activation: str,
+    skip_first: bool = False,
 ) -> list[Tensor | None]:
     if activation != "none":
         raise NotImplementedError(

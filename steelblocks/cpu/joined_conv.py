@@ -4,6 +4,7 @@ from typing import Any
 from torch import Tensor
 
 from steelblocks.cpu import native
+from steelblocks.cpu.conv import filters_of
 from steelblocks.cpu.tensors import dense, empty_image, pixel_map, restore
 from steelblocks.ops.activation import ACTIVATION_CODES
 from steelblocks.ops.joined_conv import MAX_PARTS, result_shape
@@ -14,6 +15,6 @@ def forward(*tensors: Any, scales: Sequence[int], activation: str) -> list[Tenso
     result = empty_image(*result_shape(parts[0], weight, scales[0]))
     absent = [None] * (MAX_PARTS - len(parts))
     native.joined_conv_forward(
-        *map(pixel_map, parts), *absent, weight, dense(bias), result, ACTIVATION_CODES[activation]
+        *map(pixel_map, parts), *absent, filters_of(weight), dense(bias), result, ACTIVATION_CODES[activation]
     )
     return [restore(result, parts[0])]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from steelblocks.harness.files import write_atomically
 from steelblocks.harness.training.recipe import NMS_IOU, check_image_size, check_number
+from steelblocks.inference.deploy import Deployed
 from steelblocks.models import Detector, create_model
 from steelblocks.weights import locate
 
@@ -88,6 +89,7 @@ def _refuse_edits(model: nn.Module, rebuilt: nn.Module) -> None:
     for name in twins | layers:
         layer, twin = layers.get(name), twins.get(name)
         kind: Any = nn.BatchNorm2d if type(layer) is nn.SyncBatchNorm else type(layer)
+        kind = kind.__bases__[-1] if isinstance(layer, Deployed) else kind
         if layer is None or twin is None or kind.forward is not type(twin).forward or "forward" in vars(layer):
             raise ValueError(f"{name or 'the model'} has been added, removed or replaced")
         for key, value in vars(twin).items():
@@ -114,8 +116,7 @@ def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> No
     try:
         _refuse_edits(model, _rebuild(text, weights).model)
     except ValueError as error:
-        cause = error if model.replay is None else "it is a deployed copy; save the original"
-        raise ValueError(f"{path} was not written, as it would not load as the same model: {cause}") from error
+        raise ValueError(f"{path} was not written, as it would not load as the same model: {error}") from error
     tensors = weights | {_TRAINING + name: tensor for name, tensor in checkpoint.training_tensors.items()}
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     write_atomically(Path(path), safetensors.torch.save(tensors, {_KEY: text}))

@@ -1,1 +1,1 @@
-"""Models made ready for inference."""
+"""`deploy`: one pipeline for every model and device. It captures a graph of operators, rewrites it, and replays it."""

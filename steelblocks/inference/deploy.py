@@ -1,92 +1,109 @@
 """A model's copy for inference."""
 
 import copy
-from typing import Any
+import copyreg
+import functools
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from steelblocks.inference.folded import FoldedConv, pack
-from steelblocks.inference.graphs import GraphReplay
-from steelblocks.inference.precision import compute_in_half
-from steelblocks.inference.programs import ProgramReplay
-from steelblocks.models.detector import Detector
-from steelblocks.nn.conv import ConvBnAct, is_ordinary
-from steelblocks.nn.deform_conv import DeformConv2d, accelerate
-from steelblocks.nn.dlka import DLKA
-from steelblocks.nn.norms import fold, is_foldable, is_plain
-from steelblocks.nn.repconv import RepConv
+from steelblocks.inference.planner import Planner
+from steelblocks.inference.precision import call_in_half, store_in_half
+from steelblocks.nn.deform_conv import accelerate
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
-def _copy(model: nn.Module) -> nn.Module:
+class Deployed(nn.Module):
+    """What a deployed model's class adds to the original's. A copy or a pickle of it starts without plans."""
+
+    _original: Any
+    _computes_in_half = False
+    _own_forward: Any = None
+
+    @functools.cached_property
+    def _planner(self) -> Planner:
+        return Planner()
+
+    def _as_written(self, *args: Any, **kwargs: Any) -> Any:
+        forward = self._own_forward or functools.partial(self._original.forward, self)
+        return call_in_half(forward, self, args, kwargs) if self._computes_in_half else forward(*args, **kwargs)
+
+    def _drop_plans(self) -> None:
+        if "_planner" in vars(self):
+            vars(self).pop("_planner").clear()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._drop_plans()  # now, so that a model moved off a GPU leaves no memory behind on it
+        return super()._apply(*args, **kwargs)
+
+    def __del__(self) -> None:
+        self._drop_plans()  # they refer back to the attributes, and would wait for the garbage collector
+
+    def __getstate__(self) -> Any:
+        return {name: value for name, value in super().__getstate__().items() if name != "_planner"}
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        make, arguments, *rest = super().__reduce_ex__(max(protocol, 2))
+        return (_blank, (self._original,), *rest) if make is copyreg.__newobj__ else (make, arguments, *rest)  # type: ignore[attr-defined]
+
+
+def _deployed_class(original: Any) -> Any:
+    @functools.wraps(original.forward)
+    def forward(self: Deployed, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._as_written(*args, **kwargs)
+        return self._planner(self, Deployed._as_written, args, kwargs)
+
+    return type(original)(original.__name__, (Deployed, original), {"_original": original, "forward": forward})
+
+
+def _blank(original: Any) -> Deployed:
+    return object.__new__(_deployed_class(original))
+
+
+def _copy(model: Model) -> Model:
     """`copy.deepcopy` alone refuses a tensor that has a history, such as a pruned weight or a kept activation."""
     kept = [x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor) and not x.is_leaf]
     return copy.deepcopy(model, {id(x): x.detach().clone() for x in kept})
 
 
-def _fold(module: Any, done: dict[nn.Module, nn.Module]) -> nn.Module:
-    """The module with its units folded, or what replaces it. One that is used in two places stays one."""
-    if module in done:
-        return done[module]
-    done[module] = module
-    if isinstance(module, RepConv):
-        if type(module).forward is RepConv.forward and "forward" not in vars(module) and module.can_merge():
-            module.reparameterize()
-    elif is_plain(module, ConvBnAct) and is_ordinary(conv := module.conv) and is_foldable(module.bn):
-        done[module] = FoldedConv(conv, *fold(conv.weight, conv.bias, module.bn), module.activation)
-    else:
-        for name, child in module._modules.items():
-            if child is not None and name not in getattr(module, "reads_directly", ()):
-                module._modules[name] = _fold(child, done)
-    if isinstance(module, DLKA | RepConv):
-        for conv in filter(is_ordinary, module.modules()):
-            pack(conv)
-    elif is_plain(module, DeformConv2d) and not module.weight.is_cpu and module.groups == module.weight.shape[0]:
-        pack(module)
-    elif isinstance(module, Detector):
-        module.defer_joins(FoldedConv)
-        module.replay = ProgramReplay()
-    return done[module]
-
-
-def _fold_sequence(model: Any) -> None:
-    """Only from the root down: any other parent may read a convolution's result before its BatchNorm does."""
-    if type(model) is not nn.Sequential:
-        return
-    for index, layer in enumerate(model):
-        _fold_sequence(layer)
-        pair: Any = tuple(model[index : index + 2])
-        if len(pair) == 2 and is_plain(layer, nn.Conv2d) and is_foldable(pair[1]):
-            model[index], model[index + 1] = fuse_conv_bn_eval(*pair), nn.Identity()
-
-
-def _unpack_state(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
-    """safetensors takes only contiguous tensors."""
-    state.update({name: x.contiguous() for name, x in state.items() if isinstance(x, Tensor) and x.dim() == 4})
-
-
+@torch.inference_mode(False)  # or torch would not count changes to the copy's weights
 @torch.no_grad()
-def deploy(model: nn.Module, half: bool | None = None) -> nn.Module:
-    """A copy of any model that gives its evaluation-mode output faster. The original is untouched.
+def deploy(model: Model, half: bool | None = None) -> Model:
+    """A frozen copy of any model that gives its evaluation-mode output faster. The original is untouched.
 
-    RepConv's branches are merged, BatchNorm is folded into the convolution before it, and the weights are packed and
-    frozen. torchvision's deformable convolutions become ours. A model on a GPU runs from CUDA graphs, with the
-    faster of our convolution and cuDNN's in each layer. A detector on a CPU runs from a recording of its kernel calls.
+    The copy has the model's attributes and state dict. For each kind of call it captures the graph of operators, fuses
+    it, checks it against the model, and from then on replays it. `explain` says what was fused.
 
     Args:
         half: Computes an fp32 model in fp16, casting inputs to it and outputs back to fp32. By default, on a GPU.
     """
-    deployed = accelerate(_copy(model))
+    deployed: Any = accelerate(_copy(model))
     deployed.eval()  # not chained: some models' `train` returns nothing
-    _fold_sequence(deployed)
-    deployed = _fold(deployed, {})
-    deployed.eval()
-    deployed.requires_grad_(False)
-    deployed.register_state_dict_post_hook(_unpack_state)
     parameters = list(deployed.parameters())
-    devices = {parameter.device for parameter in parameters}
-    on_gpu = len(devices) == 1 and parameters[0].is_cuda
-    if (on_gpu if half is None else half) and {p.dtype for p in parameters} == {torch.float32}:
-        compute_in_half(deployed)
-    return GraphReplay(deployed) if on_gpu else deployed
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+    if isinstance(deployed, torch.jit.ScriptModule):
+        return deployed  # type: ignore[return-value]
+    if "forward" in vars(deployed):  # which would hide that of any class
+        deployed._own_forward = vars(deployed).pop("forward")
+    if not isinstance(deployed, Deployed):
+        deployed.__class__ = _deployed_class(type(deployed))
+    if deployed._original.forward is nn.Module.forward and deployed._own_forward is None:
+        deployed._planner.split(deployed, "it has no forward pass of its own")
+    on_gpu = len({parameter.device for parameter in parameters}) == 1 and parameters[0].is_cuda
+    if (on_gpu if half is None else half) and {parameter.dtype for parameter in parameters} == {torch.float32}:
+        store_in_half(deployed)
+        deployed._computes_in_half = True
+    return deployed
+
+
+def explain(model: nn.Module) -> str:
+    """What a deployed model fused for its latest kind of call, and why anything was not, a line each."""
+    if isinstance(model, torch.jit.ScriptModule):
+        return "The model runs as written: it is TorchScript, whose state cannot be seen"
+    if not isinstance(model, Deployed):
+        raise TypeError(f"expected a model that `deploy` gave, got a {type(model).__name__}")
+    return "\n".join(model._planner.explain())

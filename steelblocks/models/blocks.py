@@ -6,21 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from steelblocks.nn.conv import ConvBnAct, with_skip
-from steelblocks.nn.joined import Joined
 from steelblocks.nn.repconv import RepConv
 from steelblocks.ops import head_attention
 from steelblocks.ops.activation import exact_silu
 from steelblocks.ops.deform_conv_onnx import target_opset
 from steelblocks.ops.pool_pyramid import pool_pyramid
-
-
-class Joiner(nn.Module):
-    """A block that concatenates maps for a 1×1 convolution. Once deployed, it hands over the parts instead."""
-
-    deferred = False
-
-    def join(self, parts: list[Tensor], first_scale: int = 1) -> Tensor | Joined:
-        return Joined(parts, [first_scale] + [1] * (len(parts) - 1)) if self.deferred else torch.cat(parts, 1)
 
 
 class Bottleneck(nn.Module):
@@ -36,7 +26,7 @@ class Bottleneck(nn.Module):
         return with_skip(self.cv2, self.cv1(x), x)
 
 
-class C3k(Joiner):
+class C3k(nn.Module):
     """Two half-width routes, one of them through two bottlenecks, joined by a 1×1 convolution."""
 
     def __init__(self, channels: int, kernel_size: int = 3, repconv: bool = False) -> None:
@@ -48,10 +38,10 @@ class C3k(Joiner):
         self.m = nn.Sequential(*(Bottleneck(half, half, kernel_size, repconv) for _ in range(2)))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.cv3(self.join([self.m(self.cv1(x)), self.cv2(x)]))
+        return self.cv3(torch.cat([self.m(self.cv1(x)), self.cv2(x)], 1))
 
 
-class C3k2(Joiner):
+class C3k2(nn.Module):
     """Splits a projection in two, runs one half through a chain of units, and joins the halves and every unit's output.
 
     Args:
@@ -81,15 +71,15 @@ class C3k2(Joiner):
         )
         self.lwga = lwga
 
-    def forward(self, x: Tensor | Joined) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         parts = list(self.cv1(x).chunk(2, 1))
         for unit in self.m:
             parts.append(unit(parts[-1]))
         if self.lwga is None or not target_opset():
-            x = self.cv2(self.join(parts))
+            x = self.cv2(torch.cat(parts, 1))
         else:
             with exact_silu():  # LWGA unpools to the largest of four values, however small they are
-                x = self.cv2(self.join(parts))
+                x = self.cv2(torch.cat(parts, 1))
         return x if self.lwga is None else self.lwga(x)
 
 
@@ -135,7 +125,7 @@ class PSABlock(nn.Module):
         return with_skip(self.ffn[1], self.ffn[0](x), x)
 
 
-class C2PSA(Joiner):
+class C2PSA(nn.Module):
     """Runs half of a projection through PSA blocks, whose attention `attention(width)` builds."""
 
     def __init__(
@@ -149,19 +139,18 @@ class C2PSA(Joiner):
 
     def forward(self, x: Tensor) -> Tensor:
         kept, attended = self.cv1(x).chunk(2, 1)
-        return self.cv2(self.join([kept, self.m(attended)]))
+        return self.cv2(torch.cat([kept, self.m(attended)], 1))
 
 
-class Concat(Joiner):
+class Concat(nn.Module):
     """[main, lateral]; with an SDEP block, [main, lateral, sdep(lateral)] or, to replace it, [main, sdep(lateral)]."""
 
     def __init__(self, sdep: nn.Module | None = None, replace: bool = False) -> None:
         super().__init__()
         self.sdep, self.replace = sdep, replace
-        self.main_scale = 1  # 2 once it has taken over the upsampling before it
 
-    def forward(self, main: Tensor, lateral: Tensor) -> Tensor | Joined:
+    def forward(self, main: Tensor, lateral: Tensor) -> Tensor:
         parts = [main] if self.replace else [main, lateral]
         if self.sdep is not None:
             parts.append(self.sdep(lateral))
-        return self.join(parts, self.main_scale)
+        return torch.cat(parts, 1)

@@ -1,14 +1,12 @@
 """A detector: a table of layers, run in order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from steelblocks.models.blocks import C2PSA, C3k, C3k2, Concat
 from steelblocks.models.head import STRIDES
 from steelblocks.models.table import Layer
-from steelblocks.nn.norms import is_plain
 from steelblocks.ops.reformat import in_format_of, to_channels_last
 from steelblocks.tracing import is_exporting
 
@@ -24,7 +22,6 @@ class Detector(nn.Module):
     """
 
     strides = STRIDES
-    replay: Callable[..., Any] | None = None  # once deployed, stands in for running the layers
 
     def __init__(self, layers: Sequence[Layer], config: dict[str, Any]) -> None:
         super().__init__()
@@ -34,22 +31,6 @@ class Detector(nn.Module):
         self.model = nn.ModuleList(layer.module for layer in layers)
         self.sources = [layer.sources for layer in layers]
         self.reread = sorted({source for sources in self.sources for source in sources})
-
-    def defer_joins(self, reader: type[nn.Module]) -> None:
-        """Leaves unmade each concatenation, and any upsampling for it, that goes to a convolution of type `reader`."""
-        for block in self.modules():
-            if type(block) in (C3k, C3k2, C2PSA):
-                block.deferred = is_plain(block.cv3 if type(block) is C3k else block.cv2, reader)  # type: ignore[assignment,arg-type]
-        layers: Any = self.model
-        for index, layer in enumerate(layers):
-            if (
-                is_plain(layer, Concat)
-                and is_plain(layers[index + 1], C3k2)
-                and is_plain(layers[index + 1].cv1, reader)
-            ):
-                layer.deferred = True
-                if is_plain(layers[index - 1], nn.Upsample):
-                    layer.main_scale, layers[index - 1] = 2, nn.Identity()
 
     def check_images(self, images: Tensor) -> None:
         if images.dim() != 4 or images.shape[1] != self.in_channels:
@@ -64,13 +45,9 @@ class Detector(nn.Module):
         if not is_exporting():  # where the checks would fix the sizes of a dynamic graph
             self.check_images(images)
         x = to_channels_last(images)
-        x = self._run_layers(x) if self.replay is None else self.replay(self._run_layers, self.model, x)
-        return x if isinstance(x, Tensor) else [in_format_of(level, images) for level in x]
-
-    def _run_layers(self, x: Tensor) -> Any:
         kept: dict[int, Tensor] = {}
         for index, (layer, sources) in enumerate(zip(self.model, self.sources, strict=True)):
             x = layer(*(kept[source] for source in sources)) if sources else layer(x)
             if index in self.reread:
                 kept[index] = x
-        return x
+        return x if isinstance(x, Tensor) else [in_format_of(level, images) for level in x]

@@ -60,7 +60,7 @@ class ConvBnAct(nn.Module):
     """activation(BatchNorm(convolution(x))) + skip, padded so that stride 1 keeps the size.
 
     Args:
-        activation: "silu", "gelu", "sigmoid" or "none".
+        activation: "silu", "relu", "relu6", "hardswish", "gelu", "sigmoid" or "none".
     """
 
     takes_skip = True

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from steelblocks.ops import norm_act
 from steelblocks.ops.conv import add_epilogue
+from steelblocks.ops.folding import Terms
 from steelblocks.ops.track import Running
 
 
@@ -70,13 +71,8 @@ def is_foldable(norm: Any) -> bool:
     return any(is_plain(norm, kind) for kind in kinds) and norm.running_var is not None
 
 
-def fold(weight: Tensor, bias: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:
-    """The weight and bias of a convolution followed by `norm` in evaluation mode, in at least fp32."""
-    scale = (norm.running_var.to(torch.promote_types(norm.running_var.dtype, torch.float32)) + norm.eps).rsqrt()
-    if norm.weight is not None:
-        scale = scale * norm.weight
-    shift = scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
-    return weight * scale[:, None, None, None], shift if norm.bias is None else shift + norm.bias
+def terms_of(norm: Any) -> Terms:
+    return Terms(norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.eps)
 
 
 def normalise(

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steelblocks.nn.conv import ConvBnAct, convolve, is_ordinary, via_channels_last
-from steelblocks.nn.norms import fold, is_foldable, is_plain, make_norm, normalise
+from steelblocks.nn.norms import is_foldable, is_plain, make_norm, normalise, terms_of
 from steelblocks.ops.conv import add_epilogue
+from steelblocks.ops.folding import Filters, fold
 
 
 def _is_bare(branch: Any) -> bool:
@@ -85,11 +86,12 @@ class RepConv(nn.Module):
         conv: Any = self.dense.conv
         point: Any = self.point.conv
         folds = [
-            fold(conv.weight, conv.bias, self.dense.bn),
-            fold(F.pad(point.weight, (1,) * 4), point.bias, self.point.bn),
+            fold(Filters(conv.weight, conv.bias), terms_of(self.dense.bn)),
+            fold(Filters(F.pad(point.weight, (1,) * 4), point.bias), terms_of(self.point.bn)),
         ]
         if self.identity is not None:
-            folds.append(fold(nn.init.dirac_(torch.empty_like(conv.weight), conv.groups), None, self.identity))
+            identity = Filters(nn.init.dirac_(torch.empty_like(conv.weight), conv.groups), None)
+            folds.append(fold(identity, terms_of(self.identity)))
         geometry = (conv.in_channels, conv.out_channels, 3, conv.stride, conv.padding, conv.dilation, conv.groups)
         merged = nn.Conv2d(*geometry, device="meta")
         weight, bias = (torch.stack(terms).sum(0) for terms in zip(*folds, strict=True))

@@ -95,13 +95,11 @@ class SobelStem(nn.Module):
         self.fusion = ConvBnAct(out_channels if self.concatenates else half, out_channels)
         self.eca = ECA(out_channels) if eca else None
         self.reduce = None if strided else ConvBnAct(out_channels, out_channels, 3, 2)
-        # The children whose parameters the kernels read. The other variants have none, and call every child.
-        has_kernels = edges == "sobel" and self.concatenates and not strided
-        self.reads_directly = ("edges", "texture", "fusion", "reduce") if has_kernels else ()
+        self.has_kernels = edges == "sobel" and self.concatenates and not strided  # the other variants call every child
 
     def _is_fusable(self: Any) -> bool:
         """True if the kernels can stand in for the children: no host has replaced, hooked or changed one."""
-        if not self.reads_directly:
+        if not self.has_kernels:
             return False
         edges, texture, fusion, eca = self.edges, self.texture, self.fusion, self.eca
         return (

@@ -33,6 +33,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": lambda x: x / (1 + (-x).exp()) if _request.exact_tail else F.silu(x),
     "gelu": F.gelu,
     "sigmoid": torch.sigmoid,
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "hardswish": F.hardswish,
 }
 # How the C++ and Triton kernels number them.
 ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}

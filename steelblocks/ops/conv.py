@@ -1,7 +1,8 @@
-"""activation(convolution + bias) + skip.
+"""activation(convolution + bias) + skip, or with `skip_first`, activation(convolution + bias + skip).
 
-The CPU kernels take dense and depthwise weights in fp32. The Triton kernels are for inference, and leave a bare
-convolution to torch.
+The CPU kernels take dense and depthwise weights in fp32, and other groups in inference. The Triton kernels are for
+inference, and leave a bare convolution to torch. Each back end also has `pack(weight, in_channels)`, whose result its
+`forward` reads sooner than the weight.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,9 @@ from steelblocks.ops.operation import Operation, needs_grad
 from steelblocks.ops.window import output_shape
 
 
-def add_epilogue(sums: Tensor, activation: str, skip: Tensor | None) -> Tensor:
+def add_epilogue(sums: Tensor, activation: str, skip: Tensor | None, skip_first: bool = False) -> Tensor:
+    if skip is not None and skip_first:
+        sums, skip = sums + skip, None
     result = ACTIVATIONS[activation](sums)
     return result if skip is None else result + skip
 
@@ -35,8 +38,9 @@ def reference(
     window: Sequence[int],
     groups: int,
     activation: str,
+    skip_first: bool = False,
 ) -> list[Tensor]:
-    return [add_epilogue(convolve_by_torch(input, weight, bias, window, groups), activation, skip)]
+    return [add_epilogue(convolve_by_torch(input, weight, bias, window, groups), activation, skip, skip_first)]
 
 
 def _outputs(input: Tensor, weight: Tensor, *_: Tensor | None, window: Sequence[int], **options: Any) -> list[Tensor]:
@@ -73,6 +77,7 @@ def _supports(
     window: Sequence[int],
     groups: int,
     activation: str,
+    skip_first: bool = False,
 ) -> bool:
     """Wrong arguments go to torch, for its error messages."""
     sizes, filters = input.shape, weight.shape
@@ -83,7 +88,11 @@ def _supports(
     if backend == "cpu":
         if window[2] > sizes[2] + 16 or window[3] > sizes[3] + 16:  # the padded bands would dwarf the map
             return False
-        if not (takes_fp32(input, weight, bias, skip) and (groups == 1 or groups == sizes[1] == filters[0])):
+        if not takes_fp32(input, weight, bias, skip):
+            return False
+        is_grouped = groups != 1 and not groups == sizes[1] == filters[0]
+        is_thin = filters[0] % groups or min(filters[1], filters[0] // groups) < 4
+        if is_grouped and (is_thin or needs_grad(input, weight, bias, skip)):
             return False
     elif (activation == "none" and bias is None and skip is None) or not takes_as_is(input, weight, bias, skip):
         return False
@@ -92,7 +101,9 @@ def _supports(
     return fits and shape[1] > 0 and shape[2] > 0 and shape[3] > 0
 
 
-operation = Operation("conv", "int[] window, int groups, str activation", reference, _outputs, _supports, _flops)
+operation = Operation(
+    "conv", "int[] window, int groups, str activation, bool skip_first=False", reference, _outputs, _supports, _flops
+)
 
 
 def conv2d(

@@ -35,6 +35,8 @@ Tensors = Sequence[Tensor | None]
 Options = dict[str, Any]
 Buffers = Sequence[Running | None]
 
+OPERATIONS: dict[Any, "Operation"] = {}  # by the operators that they register
+
 _LIBRARY = torch.library.Library("steelblocks", "DEF")
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 
@@ -120,6 +122,7 @@ class Operation:
         )
         forward, backward = getattr(torch.ops.steelblocks, name), getattr(torch.ops.steelblocks, f"{name}_backward")
         self.forward_op, self.backward_op = forward.default, backward.default
+        OPERATIONS[self.forward_op] = self
         _LIBRARY.impl(name, self._forward_registered, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, self._differentiable, "Autograd")
         _LIBRARY.impl(f"{name}_backward", self._backward, "CompositeExplicitAutograd")
@@ -174,9 +177,9 @@ class Operation:
                 if backend == "triton":
                     given = {**options, "running": running}
             if needs_grad(*tensors):
-                outputs = _apply((self, self._forward, backend, options, given), *tensors)
+                outputs = _apply((self, self.launch, backend, options, given), *tensors)
             else:
-                outputs = self._forward(tensors, backend, given)
+                outputs = self.launch(tensors, backend, given)
         if not compiling:
             for served in backends.records:
                 served.setdefault(self.name, set()).add("reference" if self._has_failed(backend) else backend)
@@ -191,24 +194,25 @@ class Operation:
     def _has_failed(self, backend: str) -> bool:
         return (backend, self.name) in backends.failed
 
-    def _forward(self, tensors: Sequence[Any], backend: str, options: Options) -> list[Tensor]:
+    def launch(self, tensors: Sequence[Any], backend: str, options: Options) -> list[Tensor]:
+        """A back end's forward pass, out of sight of autograd and of any observer."""
         first = tensors[0]
         if not on_current_device(first):
             with torch.cuda.device_of(first):
-                return self._forward(tensors, backend, options)
+                return self.launch(tensors, backend, options)
         if self._has_failed(backend):
-            return self._stand_in(tensors, backend, options)
+            return self.stand_in(tensors, backend, options)
         try:
             outputs = backends.kernels_of(backend, self.name).forward(*tensors, **options)
         except backends.KernelError as error:
             backends.give_up(backend, self.name, error)
-            return self._stand_in(tensors, backend, options)
+            return self.stand_in(tensors, backend, options)
         result, layout = outputs[0], memory_format(first)
         if self.keeps_format and (result.dtype != first.dtype or not result.is_contiguous(memory_format=layout)):
             outputs[0] = result.to(first.dtype, memory_format=layout, copy=True)
         return outputs
 
-    def _stand_in(self, tensors: Sequence[Any], backend: str, options: Options) -> list[Tensor]:
+    def stand_in(self, tensors: Sequence[Any], backend: str, options: Options) -> list[Tensor]:
         """The reference's outputs in the form of a kernel's, which autograd or a compiled graph already counts on."""
         options = {name: value for name, value in options.items() if name != "running"}
         outputs = self._forward_fake(tensors, backend, **options)
@@ -217,7 +221,7 @@ class Operation:
         return outputs
 
     def _forward_registered(self, tensors: Tensors, backend: str, **options: Any) -> list[Tensor]:
-        return self._forward(tensors, backend, options)
+        return self.launch(tensors, backend, options)
 
     def _forward_fake(self, tensors: Tensors, backend: str, **options: Any) -> list[Tensor]:
         saved = [] if self.saved is None else self.saved(backend, *tensors, **options)

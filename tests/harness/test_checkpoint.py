@@ -109,18 +109,22 @@ EDITS = {
     "added": lambda model: model.model[10].m.append(torch.nn.ReLU()),
     "removed": lambda model: setattr(model.model[0], "eca", None),
     "head": lambda model: model.model[23].cv3[0].__setitem__(2, torch.nn.Conv2d(64, 3, 1)),
-    "deployed": steelblocks.deploy,
 }
 
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 def test_a_model_that_would_load_as_another_replaces_no_file(tmp_path, saved, edit):
     model = copy.deepcopy(saved.model)
-    edited = edit(model)
+    edit(model)
     (tmp_path / "a").write_bytes(b"previous")
     with pytest.raises(ValueError, match="was not written"):
-        write_checkpoint(tmp_path / "a", replace(saved, model=edited if edit is steelblocks.deploy else model))
+        write_checkpoint(tmp_path / "a", replace(saved, model=model))
     assert (tmp_path / "a").read_bytes() == b"previous"
+
+
+def test_a_deployed_copy_is_written_as_the_model(tmp_path, saved):
+    write_checkpoint(tmp_path / "a", replace(saved, model=steelblocks.deploy(saved.model)))
+    torch.testing.assert_close(steelblocks.load(tmp_path / "a").state_dict(), saved.model.state_dict(), rtol=0, atol=0)
 
 
 def test_other_things_that_would_not_load_are_not_written(tmp_path, saved):

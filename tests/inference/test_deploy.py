@@ -8,7 +8,8 @@ import torchvision
 from torch import nn
 
 import steelblocks
-from steelblocks import ConvBnAct, RepConv, create_model, deploy
+from steelblocks import ConvBnAct, RepConv, create_model, deploy, explain
+from tests.inference.models import Model, deployed_and_checked, lines_of, unit
 from tests.maps import assert_all_close
 from tests.weights import as_if_trained
 
@@ -22,35 +23,75 @@ def assert_same_detections(actual, expected, tolerance=1e-4):
 
 
 @pytest.mark.parametrize(
-    ("name", "switches", "fused"),
-    [
-        ("yolo11n", {}, 2_583_322),
-        ("yolo11n-llr", {}, 3_827_156),
-        ("efas-yolo-n", {}, None),
-        ("efas-yolo-n", {"sdep_mode": "replace"}, None),
-    ],
+    ("name", "switches"),
+    [("yolo11n", {}), ("yolo11n-llr", {}), ("efas-yolo-n", {}), ("efas-yolo-n", {"sdep_mode": "replace"})],
 )
 @torch.no_grad()
-def test_detectors(name, switches, fused):
+def test_detectors(name, switches):
     model, images = trained_detector(name, **switches), torch.rand(2, 3, 160, 224)
     expected, state = model(images), copy.deepcopy(model.state_dict())
     deployed = deploy(model.train())
     assert model.training
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
-    assert fused is None or sum(parameter.numel() for parameter in deployed.parameters()) == fused
-    for same in (deployed, deploy(deployed), pickle.loads(pickle.dumps(deployed))):
-        assert_same_detections(same(images), expected)
+    first, *later = (deployed(images) for _ in range(3))
+    assert_same_detections(first, expected)
+    assert all(torch.equal(result, first) for result in later)
+    assert not [line for line in lines_of(deployed) if line.startswith("concatenation") or "upsample" in line]
     with steelblocks.use_backend("reference"):
         assert_same_detections(deployed(images), expected)
 
 
-def test_a_deployed_detector_makes_no_concatenation():
-    deployed = deploy(create_model("yolo11n"))
-    with torch.profiler.profile() as profile:
-        deployed(torch.rand(1, 3, 64, 64))
-    names = {event.name for event in profile.events()}
-    assert "aten::empty_strided" in names
-    assert not names & {"aten::cat", "aten::upsample_nearest2d", "aten::batch_norm", "aten::silu"}
+@torch.no_grad()
+def test_an_edited_detector():
+    model, images = trained_detector("yolo11n"), torch.rand(1, 3, 64, 64)
+    model.model[11] = nn.Upsample(scale_factor=2, mode="bilinear")
+    assert_same_detections(deploy(model)(images), model.eval()(images))
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v3_small", "shufflenet_v2_x0_5", "regnet_y_400mf"])
+def test_torchvisions_models(name):
+    lines = lines_of(deployed_and_checked(torchvision.models.get_model(name, num_classes=5), (2, 3, 64, 64), calls=3))
+    assert not [line for line in lines if line.startswith("batch_norm") or "conv2d" in line]
+
+
+def test_a_transformer():
+    model = torchvision.models.VisionTransformer(16, 4, 1, 2, 16, 32)
+    nn.init.normal_(model.heads.head.weight)
+    assert "linear + gelu" in lines_of(deployed_and_checked(model, (2, 3, 16, 16), train=False))
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("duplicate", [deploy, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_deployed_too(duplicate, half):
+    fast, x = deploy(unit(), half), torch.randn(1, 8, 5, 5)
+    before = [fast(x) for _ in range(3)][-1]
+    twin = duplicate(fast)
+    twin[1].weight.neg_()
+    assert_all_close([twin.forward(x) for _ in range(3)] + [fast(x)], [-before] * 3 + [before])
+    assert lines_of(twin)[0] == "convolution + batch_norm"
+
+
+def test_it_is_still_the_model():
+    model = nn.Sequential(unit(), RepConv(8, 8))
+    fast, x = deploy(model), torch.randn(1, 8, 5, 5)
+    assert isinstance(fast, nn.Sequential)
+    assert repr(fast) == repr(model)
+    assert_all_close([fast[:1](x), fast(x)], [model.eval()[0](x), model(x)])
+    assert [x.data_ptr() for x in fast.state_dict().values()] == [
+        x.data_ptr() for x in fast.state_dict(keep_vars=True).values()
+    ]
+    model.load_state_dict(safetensors.torch.load(safetensors.torch.save(fast.state_dict())))
+    with pytest.raises(TypeError, match="that `deploy` gave"):
+        explain(model)
+
+
+def test_a_container_and_a_patched_model():
+    x, patched = torch.randn(1, 8, 5, 5), Model(None, a=unit())
+    patched.forward = lambda x: x + 1
+    assert torch.equal(deploy(patched)(x), x + 1)
+    fast = deploy(nn.ModuleDict({"student": unit()}))
+    fast["student"](x)
+    assert "student is planned" in explain(fast)
 
 
 class Foreign(nn.Module):
@@ -77,21 +118,10 @@ def test_any_model():
     assert deployed.first is deployed.again
     assert type(deployed.deform) is steelblocks.DeformConv2d
     assert type(model.deform) is torchvision.ops.DeformConv2d
-    norms = [name for name, module in deployed.named_modules() if isinstance(module, nn.BatchNorm2d)]
-    assert norms == ["entry.1", "hooked.bn"]
     results = [m(x) for m in (deployed, model)]
+    with torch.no_grad():
+        assert_all_close([deployed(x) for _ in range(3)], [results[1]] * 3)
     assert_all_close(*([result, *torch.autograd.grad(result.sum(), x)] for result in results))
-
-
-def test_a_sequence_is_folded_and_its_state_is_portable():
-    x = torch.rand(2, 3, 6, 6)
-    model = as_if_trained(nn.Sequential(nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16)), RepConv(16, 16)), x)
-    deployed = deploy(model)
-    assert not any(isinstance(module, nn.BatchNorm2d) for module in deployed.modules())
-    assert_all_close([deployed(x)], [model(x)])
-    fresh, features = RepConv(16, 16), model[0](x)
-    fresh.load_state_dict(safetensors.torch.load(safetensors.torch.save(deploy(model[1]).state_dict())))
-    assert_all_close([fresh(features)], [model[1](features)])
 
 
 def test_a_batchnorm_without_running_statistics_stays():

@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from steelblocks import DeformConv2d, deform_conv2d, deploy
+from steelblocks import deform_conv2d
+from steelblocks.kernels.conv.conv import pack
 from steelblocks.kernels.deform_conv import deform_conv
 from steelblocks.kernels.deform_conv import plan as deform_conv_plan
 from tests.gpusim import dry_run
@@ -167,9 +168,9 @@ def test_a_short_last_batch_compiles_nothing_new(channels, outputs, side):
     assert specialisations(32) == specialisations(13) == specialisations(1) != set()
 
 
-def test_a_deployed_depthwise_weight_is_not_copied():
+def test_a_packed_depthwise_weight_is_not_copied():
     with torch.device("meta"):
-        weight = deploy(DeformConv2d(8, 8, 3, groups=8)).weight
+        weight = pack(torch.empty(8, 1, 3, 3), in_channels=8)
         assert deform_conv._packed(torch.empty(1, 8, 3, 3), weight).untyped_storage() is weight.untyped_storage()
 
 

@@ -6,15 +6,17 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from steelblocks import use_backend
+from steelblocks import deploy, explain, use_backend
 from steelblocks.models.head import decode
 from steelblocks.ops import head_attention, joined_conv, tuning
 from steelblocks.ops.conv import conv2d
 from steelblocks.ops.pool_pyramid import pool_pyramid
 from tests.gpusim import dry_run
+from tests.inference.models import Model, unit
 from tests.kernels.cases import Case, Limits, checks_of, compare, launch_only, on_triton
-from tests.maps import feature_map
+from tests.maps import assert_all_close, feature_map
 
 tensor = partial(feature_map, dtype=torch.float16, grad=False)
 
@@ -188,3 +190,23 @@ def test_reciprocals_are_exact():
         shift, multiplier = divmod(reciprocal(divisor), 1 << 32)
         last = ((1 << 30) - 1) // divisor * divisor
         assert all(n * multiplier >> shift == n // divisor for n in (0, divisor - 1, divisor, last - 1, last))
+
+
+@pytest.mark.parametrize("half", [True, False])
+@on_triton
+def test_a_deployed_model_of_torchs_own_layers(device, half):
+    """Its skips come before the activations, and its layers are dense, depthwise and grouped."""
+
+    def function(m, x):
+        y = (m.a(x) + x).relu()
+        y = F.hardswish(m.b(y) + y)
+        return m.d(torch.cat([F.relu6(m.c(y) + y), x], 1))
+
+    with torch.device(device), torch.no_grad():
+        model = Model(function, a=unit(16, 16), b=unit(16, 16, groups=16), c=unit(16, 16, groups=2), d=unit(32, 8, 1))
+        x = torch.randn(2, 16, 5, 6)
+        fast = deploy(model.eval(), half)
+        results = [fast(x) for _ in range(3)]
+        assert_all_close(results, [model(x)] * 3, 5e-3 if half else 1e-5)
+    assert explain(fast).count("batch_norm + skip + ") == 3
+    assert "convolution + concatenation" in explain(fast)

@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from steelblocks import cpu
+from steelblocks.backends import kernels_of
 from steelblocks.ops import conv
 from steelblocks.ops.activation import ACTIVATIONS
 from steelblocks.ops.conv import conv2d
+from steelblocks.ops.window import output_shape
 from tests.maps import LAYOUTS, assert_all_close, feature_map, result_and_gradients, widened
 
 ALGORITHMS = ("direct", "narrow", "winograd", "depthwise")  # in the order of csrc/cpu/stencil.h
@@ -137,3 +139,23 @@ def test_an_outlier_does_not_blur_its_neighbours(kept, outlier, algorithm):
     error[0, :, 8:11, 9:12] = 0
     assert error.abs().max() < 5e-5
     assert kept == [algorithm]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@torch.no_grad()
+def test_packed_weights_groups_and_a_skip_before_the_activation(instruction_set, seed):
+    r = random.Random(seed)
+    for _ in range(25):
+        groups, inner, outer = r.choice(
+            [(1, 3, 2), (1, 40, 70), (1, 16, 130), (21, 1, 1), (6, 4, 4), (3, 24, 20), (2, 8, 5)]
+        )
+        size, stride, side = r.choice([1, 3, 3, 5, 7]), r.choice([1, 1, 2]), r.choice([2, 7, 24])
+        options = {"window": (stride, stride, size // 2, size // 2, 1, 1), "groups": groups}
+        options |= {"activation": r.choice([*ACTIVATIONS]), "skip_first": r.random() < 0.5}
+        input = feature_map(2, groups * inner, side, side + 8, layout=r.choice(LAYOUTS))
+        weight, bias = torch.randn(groups * outer, inner, size, size) / size, torch.randn(groups * outer)
+        skip = feature_map(*output_shape(input.shape, weight.shape, options["window"]), layout=r.choice(LAYOUTS))
+        expected = conv.reference(*widened(input, weight, bias, skip), **options)
+        assert conv.operation.backend(input, weight, bias, skip, **options) == "cpu"
+        for filters in (weight, kernels_of("cpu", "conv").pack(weight, input.shape[1])):
+            assert_all_close(conv.operation.launch((input, filters, bias, skip), "cpu", options), expected, 2e-5)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from steelblocks.ops import decode, head_attention, joined_conv, pool_pyramid
+from steelblocks.ops import decode, head_attention, joined_conv, max_pool, pool_pyramid
 from tests.calls import Calls
 from tests.maps import LAYOUTS, assert_all_close, feature_map, widened
 
@@ -49,3 +49,16 @@ def test_decode(instruction_set, dtype):
 @pytest.mark.parametrize("size", [(1, 1), (5, 7), (13, 11)])
 def test_head_attention(instruction_set, size):
     equals_reference(head_attention.operation, feature_map(2, 256, *size, layout="sliced", spread=2, grad=False))
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"), [((3, 3), (2, 2), (1, 1)), ((5, 2), (1, 3), (2, 0)), ((2, 2), (2, 2), (1, 1))]
+)
+def test_max_pool(instruction_set, size, stride, padding, ceil_mode):
+    x = feature_map(2, 21, 9, 10, layout="sliced", grad=False)
+    x[0, 3, 4, 4], x[1, :, :3] = torch.nan, -torch.inf
+    options = {"size": size, "stride": stride, "padding": padding, "ceil_mode": ceil_mode}
+    assert max_pool.operation.backend(x, **options) == "cpu"
+    actual, expected = max_pool.operation(x, **options), max_pool.reference(x, **options)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)

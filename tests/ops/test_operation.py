@@ -10,7 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import steelblocks
 from steelblocks import DLKA, DeformConv2d, RepConv, deform_conv2d, use_backend
-from steelblocks.ops import deform_conv, reformat
+from steelblocks.ops import deform_conv, joined_conv, reformat
+from steelblocks.ops.max_pool import max_pool
 from tests.calls import Calls
 from tests.maps import assert_all_close, feature_map, result_and_gradients, widened
 
@@ -27,13 +28,15 @@ def arguments(groups=2, layout="channels_last", n=2, size=(4, 5)):
 @pytest.mark.parametrize("layout", ["channels_last", "contiguous"])
 def test_opcheck(layout):
     dense, x = DeformConv2d(4, 6, 3, padding=1), feature_map(2, 4, 5, 3, layout=layout)
-    detector = steelblocks.deploy(steelblocks.create_model("yolo11n", 2))
+    detector = steelblocks.create_model("yolo11n", 2).eval().requires_grad_(False)
     with Calls() as calls:
         result_and_gradients(dense, x, *(feature_map(2, channels, 5, 3, layout=layout) for channels in (18, 9)))
         for block in (DLKA(4, (1, 3)), RepConv(4, 4), RepConv(4, 4).eval()):
             result_and_gradients(block, x)
         result_and_gradients(lambda x: reformat.operation(x)[0], x)
         detector(torch.rand(1, 3, 32, 64))
+        joined_conv.operation(x.detach(), x.detach(), torch.randn(3, 8, 1, 1), None, scales=[1, 1], activation="relu")
+        max_pool(x.detach(), size=[2, 2], stride=[2, 2], padding=[0, 0], ceil_mode=True)
     # One call of each operator for each number of tensors given to it.
     last = {(call[0], sum(t is not None for t in call[1][-2])): call for call in calls.ours}
     names = {"conv", "deform_conv", "gate", "norm_act", "reformat"}
@@ -43,6 +46,7 @@ def test_opcheck(layout):
         "decode",
         "head_attention",
         "joined_conv",
+        "max_pool",
         "pool_pyramid",
     }
     assert {operator.name().removeprefix("steelblocks::") for operator, _, _ in last.values()} == expected

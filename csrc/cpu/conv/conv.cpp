@@ -1,4 +1,4 @@
-// The entry points of dense and depthwise convolution. No packed weights outlive a call, so none can go stale.
+// The entry points of convolution. Only the forward pass takes groups, other than one for each channel.
 #include "cpu/filters.h"
 #include "cpu/reformat.h"
 #include "cpu/stencil.h"
@@ -11,16 +11,48 @@ bool is_depthwise(Shape input, Shape weight) {
   return weight.c != input.c;
 }
 
-Algorithm conv_forward(const Tensor& input_tensor, const Tensor& weight_tensor, const Tensor& bias, const Tensor& skip,
-                       const Tensor& result, Activation activation, SB_WINDOW_PARAMETERS) {
+Index filter_panel_width(Index filters) { return panel_width(filters); }
+SB_KERNEL(filter_panel_width);
+
+void pack_filters(const Tensor& weight, Index in_channels, const Tensor& result) {
+  const Filters filters(weight, in_channels, weight.shape().n);
+  const Index size = filters.group(0).packed_size();
+  float* const to = result.required().dense(filters.groups * size);
+  for (Index group = 0; group < filters.groups; ++group) pack(filters.group(group), to + group * size);
+}
+SB_KERNEL(pack_filters);
+
+// One of `groups` equal slices of a map's channels.
+Image<float> group_of(Image<float> map, Index group, Index groups) {
+  map.c /= groups;
+  if (map) map.data += group * map.c;
+  return map;
+}
+
+Algorithm conv_forward(const Tensor& input_tensor, const Tensor& weight, const Tensor& bias, const Tensor& skip,
+                       const Tensor& result, Activation activation, bool skip_first, SB_WINDOW_PARAMETERS) {
   const auto input = input_tensor.image();
-  const Flat w = weight_tensor.strided();
-  const Window window = SB_WINDOW(w.h, w.w);
-  const auto out = result.required().image(window.output(input, w.n));
-  const auto convolve = is_depthwise(input, w) ? convolve_depthwise : convolve_dense;
-  const PackedWeights weights({w.data, w.n, w.n_step, w.c, w.c_step, window.taps(), w.step});
-  return convolve(input, Stencil::forward(window.y, window.x, out), weights,
-                  {bias.dense(out.c), activation, skip.image(out)}, out);
+  const Filters filters(weight, input.c, result.shape().c);
+  const Window window = SB_WINDOW(filters.h, filters.w);
+  const auto out = result.image(window.output(input, filters.n));
+  const Stencil stencil = Stencil::forward(window.y, window.x, out);
+  const Epilogue epilogue{bias.dense(out.c), activation, skip.image(out), skip_first};
+  const auto convolve = filters.is_depthwise ? convolve_depthwise : convolve_dense;
+  const Index groups = filters.groups;
+  if (groups == 1) return convolve(input, stencil, PackedWeights(filters.group(0)), epilogue, out);
+  // Threads take whole groups if there are enough to share out evenly.
+  const Index parts = groups % thread_count() == 0 || groups > 4 * thread_count() ? groups : 1;
+  parallel_parts(parts, [&](Index part) {
+    const Range mine = share(groups, parts, part);
+    for (Index group = mine.begin; group < mine.end; ++group) {
+      Epilogue own = epilogue;
+      own.skip = group_of(own.skip, group, groups);
+      if (own.bias) own.bias += group * out.c / groups;
+      convolve(group_of(input, group, groups), stencil, PackedWeights(filters.group(group)), own,
+               group_of(out, group, groups));
+    }
+  });
+  return kDirect;
 }
 SB_KERNEL(conv_forward);
 

@@ -1,6 +1,7 @@
 // A 1×1 convolution of several channels-last maps as if they were concatenated; a smaller map is first enlarged by
 // repeating its pixels. The concatenation only ever exists for a block of pixels, in the cache. Threads take runs of
 // pixels.
+#include "cpu/filters.h"
 #include "cpu/pixel_blocks.h"
 #include "cpu/stencil.h"
 
@@ -19,9 +20,10 @@ void joined_conv_forward(const Tensor& part0, const Tensor& part1, const Tensor&
               "a part's size does not divide the result's");
       channels += part.c;
     }
-  const auto w = weight_tensor.required().strided({out.c, channels, 1, 1});
+  const Filters filters(weight_tensor, channels, out.c);
+  require(filters.c == channels && filters.h * filters.w == 1, "expected dense 1×1 weights");
   require(result.count() > 0, "the result is empty");
-  const PackedWeights weights({w.data, w.n, w.n_step, w.c, w.c_step});
+  const PackedWeights weights(filters.group(0));
   const Epilogue epilogue{bias.dense(out.c), activation};
   const Index block = std::max<Index>(2, 256 / channels) * kRowMultiple, pitch = padded(channels);
   parallel_ranges(out.pixels(), out.pixels() * (channels + 8) * ceil_div(out.c, kLanes) / 2, [&](Range mine) {

@@ -57,8 +57,9 @@ bool convolve_narrow(const Image<float>& input, const Stencil& s, const Right& w
     copy_floats(filters + wide_row * kLanes + pixel * out.c, weights.from_row(row).data, out.c);
   });
   for (Index pixel = 0; epilogue.bias && pixel < run; ++pixel) copy_floats(bias + pixel * out.c, epilogue.bias, out.c);
-  convolve_dense(input, wide.stencil, Right::row_major(filters, kLanes, kLanes), {bias, epilogue.activation},
-                 wide.runs_of(out));
+  Epilogue early{bias}, late{nullptr, Activation::kNone, epilogue.skip, epilogue.skip_first};
+  (epilogue.skip_first ? late : early).activation = epilogue.activation;
+  convolve_dense(input, wide.stencil, Right::row_major(filters, kLanes, kLanes), early, wide.runs_of(out));
   // The filter's zeros turn an infinity beside a pixel's window into a NaN.
   std::atomic<bool> sound{true};
   parallel_ranges(out.pixels(), 2 * out.pixels(), [&](Range pixels) {
@@ -69,7 +70,7 @@ bool convolve_narrow(const Image<float>& input, const Stencil& s, const Right& w
       nans |= value != value;
     });
     if (sum_lanes(__builtin_convertvector(nans, Vec))) sound = false;
-    finish(pixels.begin, pixels.size(), out.c, Epilogue{nullptr, Activation::kNone, epilogue.skip}.at(out, 0));
+    finish(pixels.begin, pixels.size(), out.c, late.at(out, 0));
   });
   return sound;
 }

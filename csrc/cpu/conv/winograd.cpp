@@ -128,14 +128,19 @@ void write_patches(const Planes& planes, const Patches& patches, Range block, co
                                  [&](int i, Vec value) SB_LAMBDA { sums[i] = value + bias; });
       const Vec corners = abs(sums[0]) + abs(sums[3]) + abs(sums[12]) + abs(sums[15]);
       magnitude += lane_numbers() < int32_t(lanes) ? corners : Vec{};
+      const auto add_skip = [&]() SB_LAMBDA {
+        for (Index i = 0; i < rows; ++i)
+          for (Index j = 0; j < columns; ++j)
+            sums[4 * i + j] += load(epilogue.skip.pixel(first + i * out.w + j) + c, lanes);
+      };
+      if (epilogue.skip && epilogue.skip_first) add_skip();
       with_activation(epilogue.activation, [&](auto activation) SB_LAMBDA {
 #pragma GCC unroll 4
         for (Vec& sum : sums) sum = activate<activation()>(sum);
       });
+      if (epilogue.skip && !epilogue.skip_first) add_skip();
       for (Index i = 0; i < rows; ++i)
-        for (Index j = 0, pixel = first + i * out.w; j < columns; ++j, ++pixel)
-          store(out.pixel(pixel) + c,
-                epilogue.skip ? sums[4 * i + j] + load(epilogue.skip.pixel(pixel) + c, lanes) : sums[4 * i + j], lanes);
+        for (Index j = 0; j < columns; ++j) store(out.pixel(first + i * out.w + j) + c, sums[4 * i + j], lanes);
     }
     magnitudes[patch] = sum_lanes(magnitude);
   }

@@ -1,0 +1,166 @@
+"""Gives each layer to the back end that takes it, channels-last and with its weights packed. The rest is torch's."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from steelblocks import backends
+from steelblocks.inference import joins, layers
+from steelblocks.inference.canonical import call_operation
+from steelblocks.inference.graph import add_before, arguments_of, aten, become, constants_of, is_pure, value_of
+from steelblocks.ops import conv, deform_conv, joined_conv, max_pool
+from steelblocks.ops.folding import Filters
+from steelblocks.ops.operation import Operation
+from steelblocks.ops.reformat import to_channels_last
+
+
+@dataclasses.dataclass(eq=False)
+class Kernel:
+    """A convolution of one map or several, on a back end."""
+
+    operation: Operation
+    backend: str
+    options: dict[str, Any]
+
+    def __call__(self, maps: Sequence[Tensor], filters: Filters, *skip: Tensor | None) -> Tensor:
+        return self.operation.launch((*maps, *filters, *skip), self.backend, self.options)[0]
+
+
+def _pack(weight: Tensor, backend: str, in_channels: int) -> Any:
+    if backend == "reference":
+        return weight.contiguous(memory_format=torch.channels_last)
+    return backends.kernels_of(backend, "conv").pack(weight, in_channels)
+
+
+def _packed(filters: Filters, backend: str, in_channels: int) -> Filters:
+    return filters._replace(weight=_pack(filters.weight, backend, in_channels))
+
+
+def _as_column(x: Tensor) -> Tensor:
+    """Vectors along the last axis, as the pixels of a channels-last map one wide."""
+    return x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+
+
+def _from_column(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x.permute(0, 2, 3, 1).reshape(shape)
+
+
+class _Lowering:
+    def __init__(self) -> None:
+        self._converted: dict[Node, Node] = {}
+
+    def channels_last(self, x: Any, before: Node) -> Any:
+        """Each map is converted once. That costs nothing where it already is so."""
+        if x is not None and x not in self._converted:
+            self._converted[x] = add_before(before, to_channels_last, x, like=x)
+        return self._converted.get(x)
+
+    @staticmethod
+    def _filters(node: Any, backend: str, in_channels: int) -> Node:
+        filters = add_before(node, layers.in_dtype, node.kwargs["filters"], value_of(node).dtype)
+        return add_before(node, _packed, filters, backend, in_channels)
+
+    @staticmethod
+    def _kernel(node: Any, shape: Sequence[int], result: Sequence[int], geometry: layers.Geometry) -> Kernel:
+        like, named = value_of(node).stand_in, node.kwargs
+        options = {
+            "window": geometry.window,
+            "groups": geometry.groups,
+            "activation": named.get("activation", "none"),
+            "skip_first": named.get("skip_first", False),
+        }
+        weight = like(result[1], shape[1] // geometry.groups, *geometry.size)
+        skip = None if named.get("skip") is None else like(*result)
+        return Kernel(
+            conv.operation, conv.operation.backend(like(*shape), weight, like(result[1]), skip, **options), options
+        )
+
+    def _read_parts(self, node: Any, join: Node) -> bool:
+        if reason := join.meta.setdefault("reason", joins.obstacle(join)):
+            return not reason
+        parts, like, channels = joins.parts_of(join), value_of(node).stand_in, value_of(join).shape[1]
+        options = {"scales": [part.scale for part in parts], "activation": node.kwargs.get("activation", "none")}
+        maps, filters = [value_of(part.node).stand_in() for part in parts], value_of(node).shape[1]
+        backend = joined_conv.operation.backend(*maps, like(filters, channels, 1, 1), like(filters), **options)
+        if backend == "reference":
+            join.meta["reason"] = f"no kernel reads {len(parts)} parts in {value_of(join).dtype}"
+            return False
+        is_enlarged = any(part.scale > 1 for part in parts)
+        node.meta["fused"] = [*["upsampling"] * is_enlarged, "concatenation", *node.meta.get("fused", ())]
+        maps = [self.channels_last(part.node, node) for part in parts]
+        become(node, Kernel(joined_conv.operation, backend, options), maps, self._filters(node, backend, channels))
+        return True
+
+    def convolution(self, node: Any) -> None:
+        input = node.kwargs["input"]
+        node.meta["layer"] = "convolution"
+        if joins.is_join(input) and self._read_parts(node, input):
+            return
+        shape = value_of(input).shape
+        kernel = self._kernel(node, shape, value_of(node).shape, node.kwargs["geometry"])
+        input, skip = self.channels_last(input, node), self.channels_last(node.kwargs.get("skip"), node)
+        filters = self._filters(node, kernel.backend, shape[1])
+        if kernel.backend == "reference":
+            become(node, layers.convolve, **{**node.kwargs, "input": input, "filters": filters, "skip": skip})
+        else:
+            become(node, kernel, [input], filters, skip)
+
+    def linear(self, node: Any) -> None:
+        """A GPU's are left to cuBLAS."""
+        input, skip, shape = node.kwargs["input"], node.kwargs.get("skip"), value_of(node).shape
+        rows, channels = shape.numel() // shape[-1], value_of(input).shape[-1]
+        kernel = self._kernel(node, (1, channels, rows, 1), (1, shape[-1], rows, 1), layers.POINTWISE)
+        node.meta["layer"] = "linear"
+        if kernel.backend != "cpu":
+            node.update_kwarg(
+                "filters", add_before(node, layers.in_dtype, node.kwargs["filters"], value_of(node).dtype)
+            )
+            return
+        input, skip = (None if x is None else add_before(node, _as_column, x) for x in (input, skip))
+        product = add_before(node, kernel, [input], self._filters(node, "cpu", channels), skip)
+        product.meta = {"layer": node.meta.pop("layer"), "fused": node.meta.pop("fused", [])}
+        become(node, _from_column, product, shape)
+
+    def norm(self, node: Any) -> None:
+        node.meta["layer"] = "batch_norm"
+        for name in ("input", "skip"):
+            node.update_kwarg(name, self.channels_last(node.kwargs.get(name), node))
+
+    def max_pool(self, node: Node) -> None:
+        named = arguments_of(node)
+        size, padding = (tuple(named[name]) * (2 // len(named[name])) for name in ("kernel_size", "padding"))
+        stride = tuple(named["stride"]) * (2 // len(named["stride"])) if named["stride"] else size
+        options = {"size": size, "stride": stride, "padding": padding, "ceil_mode": named["ceil_mode"]}
+        if len(value_of(node).shape) == 4 and set(named["dilation"]) == {1}:
+            become(node, max_pool.max_pool, self.channels_last(named["self"], node), **options)
+
+    @staticmethod
+    def deformable(node: Any, constants: set[Node]) -> None:
+        name, (input, offset, weight, *rest), options = node.args
+        backend = deform_conv.operation.backend(*(value_of(x).stand_in() for x in (input, offset, weight)), **options)
+        if weight in constants and backend == "triton":  # whose kernels read it as a convolution's
+            weight = add_before(node, _pack, weight, backend, value_of(input).shape[1])
+            node.args = name, [input, offset, weight, *rest], options
+
+
+def lower(graph: Graph) -> None:
+    lowering, constants = _Lowering(), constants_of(graph)
+    rules = {
+        layers.convolve: lowering.convolution,
+        layers.linear: lowering.linear,
+        layers.normalise: lowering.norm,
+        aten.max_pool2d.default: lowering.max_pool,
+    }
+    for node in list(graph.nodes):
+        if node in constants or not node.users or not is_pure(node):
+            continue
+        if node.target in rules:
+            rules[node.target](node)
+        elif node.target is call_operation and node.args[0] == "deform_conv":
+            lowering.deformable(node, constants)
+        elif joins.is_join(node):
+            node.meta["reason"] = joins.obstacle(node)

@@ -1,0 +1,165 @@
+"""A captured call, rewritten, checked against the model, and ready to replay."""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from steelblocks import _torch, backends
+from steelblocks.inference import calls, canonical, fusions, lowering, mutations, report
+from steelblocks.inference.capture import Captured
+from steelblocks.inference.constants import Cache, compute_constants
+from steelblocks.inference.cuda_graph import CapturedCall
+from steelblocks.inference.graph import Uncapturable, Value, constants_of, remove_unused, value_of
+from steelblocks.inference.program import record
+from steelblocks.ops.reformat import in_format_of, to_channels_last
+from steelblocks.ops.tuning import tuning
+
+Replay = Callable[[Sequence[Tensor]], list[Tensor]]
+
+
+def agrees(actual: Tensor, expected: Tensor) -> bool:
+    """Loose enough for the odd maximum that rounding moves, and far tighter than any operator that was missed."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    if not expected.is_floating_point():
+        return bool((actual != expected).sum() <= expected.numel() // 100)
+    tolerance, finite = 2e-3 if expected.element_size() > 2 else 5e-2, expected.isfinite()
+    if not torch.equal(actual.isfinite(), finite):
+        return False
+    actual, expected = (x.where(finite, 0).to(torch.promote_types(x.dtype, torch.float32)) for x in (actual, expected))
+    return bool(torch.linalg.vector_norm(actual - expected) <= tolerance * torch.linalg.vector_norm(expected) + 1e-12)
+
+
+def _laid_out_as(x: Tensor, value: Value, is_shared: bool) -> Tensor:
+    """With the strides that the model gives, unless those overlap."""
+    if x.stride() == value.stride and not is_shared:
+        return x
+    if any(step == 0 and size > 1 for size, step in zip(value.shape, value.stride, strict=True)):
+        return x.clone()
+    if x.dim() == 4 and not is_shared:
+        x = to_channels_last(x) if value.stride[1] == 1 else in_format_of(x, value.stand_in())
+        if x.stride() == value.stride:
+            return x
+    return x.new_empty_strided(value.shape, value.stride).copy_(x)
+
+
+class Plan:
+    """Its first call runs the graph's nodes in turn. The second records them, and later ones replay that.
+
+    Attributes:
+        nbytes: What the replay's buffers take on the CPU.
+        lines: What was fused, and what was not.
+    """
+
+    def __init__(self, captured: Captured, cache: Cache, names: Mapping[int, str]) -> None:
+        graph, self.structure, self.snapshot, selected_from = captured
+        output: Any = graph.output_node()
+        self.leaves = [None if isinstance(x, Node) else x for x in output.args[0]]
+        self._slots = [index for index, x in enumerate(output.args[0]) if isinstance(x, Node)]
+        results = [output.args[0][index] for index in self._slots]
+        self._values = [value_of(x) for x in results]
+        # Rounding may change which of two nearly equal values is picked, so the check stops where that happens.
+        chosen = set(selected_from)
+        for node in graph.nodes:
+            if chosen.intersection(node.all_input_nodes):
+                chosen.add(node)
+        self._is_checked = [x not in chosen for x in results]
+        self._witnesses = {node.args[0]: x for node, x in selected_from.items() if node.args[0] not in chosen}
+        output.args = results, list(self._witnesses)
+
+        mutations.remove_mutations(graph)
+        for rewrite in (remove_unused, canonical.canonicalise, fusions.fuse, lowering.lower):
+            rewrite(graph)
+        self.lines = report.describe(graph, names)
+        self._constants, fixed = compute_constants(graph, cache), constants_of(graph)
+        self._inputs, self._outputs = graph.find_nodes(op="placeholder"), output.args
+        steps = [node for node in graph.nodes if node.op == "call_function" and node not in fixed]
+        last_reader = {x: node for node in (*steps, output) for x in node.all_input_nodes}
+        self._steps = [(node, [x for x in node.all_input_nodes if last_reader[x] is node]) for node in steps]
+        self._is_fixed = [x in fixed for x in self._outputs[0]]
+
+        self.calls, self.nbytes, self._lock = 0, 0, threading.Lock()
+        self._replay: Replay | None = None
+        self._is_recorded = False
+
+    def _evaluate(self, inputs: Sequence[Tensor]) -> Any:
+        values = {node: constant.value for node, constant in self._constants.items()}
+        values.update(zip(self._inputs, inputs, strict=True))
+        for node, spent in self._steps:
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = node.target(*args, **kwargs)
+            for x in spent:
+                del values[x]
+        return map_arg(self._outputs, values.__getitem__)
+
+    def _deliver(self, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The rewrites drop copies, so a result may have come to share memory where the model's did not."""
+        owners: dict[Any, Any] = dict.fromkeys(x.untyped_storage() for x in inputs)
+        return [
+            _laid_out_as(x, value, is_fixed or owners.setdefault(x.untyped_storage(), value.memory) is not value.memory)
+            for x, value, is_fixed in zip(results, self._values, self._is_fixed, strict=True)
+        ]
+
+    @torch.no_grad()
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self._deliver(self._evaluate(inputs)[0], inputs)
+
+    @torch.no_grad()
+    def check(self, inputs: Sequence[Tensor], expected: Any) -> Any:
+        """The plan's result, once it is seen to agree with the model's."""
+        with tuning():
+            results, witnesses = self._evaluate(inputs)
+        results, leaves = self._deliver(results, inputs), _torch.tree_flatten(expected)[0]
+        pairs = [(results[k], leaves[slot]) for k, slot in enumerate(self._slots) if self._is_checked[k]]
+        if not all(agrees(*pair) for pair in (*pairs, *zip(witnesses, self._witnesses.values(), strict=True))):
+            raise Uncapturable("its rewritten graph gave another result than it did", final=False)
+        self._witnesses = {}
+        return self.result_of(results)
+
+    def result_of(self, tensors: Sequence[Tensor]) -> Any:
+        if self.structure.is_leaf() and tensors:
+            return tensors[0]
+        leaves = self.leaves.copy()
+        for slot, x in zip(self._slots, tensors, strict=True):
+            leaves[slot] = x
+        return _torch.tree_unflatten(leaves, self.structure)
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return isinstance(self._replay, CapturedCall)
+
+    def _record(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        self._is_recorded = True
+        if calls.is_on_gpu(inputs[0]):
+            try:
+                self._replay = CapturedCall(self.run, inputs)
+            except RuntimeError as error:
+                warnings.warn(f"a deployed model runs without a CUDA graph: {error}", stacklevel=2)
+                return self.run(inputs)
+            return self._replay(inputs)
+        if backends.candidates(backends.choice.name, "cpu", "conv") != ("cpu",):
+            return self.run(inputs)
+        results, program = record(self.run, inputs)
+        if program is not None and all(map(agrees, program(inputs), results)):
+            self._replay, self.nbytes = program, program.nbytes
+        return results
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Any:
+        """One thread at a time uses a replay's buffers. On a GPU the others wait, which takes microseconds."""
+        self.calls += 1
+        if (self._replay is not None or not self._is_recorded) and self._lock.acquire(
+            blocking=calls.is_on_gpu(inputs[0])
+        ):
+            try:
+                if self._replay is not None:
+                    return self.result_of(self._replay(inputs))
+                if not self._is_recorded:
+                    return self.result_of(self._record(inputs))
+            finally:
+                self._lock.release()
+        return self.result_of(self.run(inputs))

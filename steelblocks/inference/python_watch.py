@@ -1,0 +1,66 @@
+"""Watches the Python that runs between a model's operators, for what a graph of them would leave out."""
+
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from steelblocks.inference.graph import Uncapturable
+from steelblocks.inference.snapshot import Snapshot, is_library
+
+_HOST_READERS = {"tolist", "numpy", "data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_"}
+# The compiled modules through which Python reaches a clock, a file, another thread or a random number.
+_OUTSIDE = {"time", "_datetime", "datetime", "posix", "nt", "_io", "_socket", "_thread", "_queue", "_random", "random"}
+
+
+class PythonWatch:
+    """A profiler. It adds the variables that the model's code names to a snapshot, and vets each compiled call."""
+
+    def __init__(
+        self, snapshot: Snapshot, refuse: Callable[[Uncapturable], None], read_on_host: Callable[[Tensor, str], None]
+    ) -> None:
+        self.snapshot, self.refuse, self.read_on_host = snapshot, refuse, read_on_host
+        self.is_paused = False  # inside an operator
+        self._seen: set[CodeType] = set()
+
+    @staticmethod
+    def is_available() -> bool:
+        """A thread has one profiler."""
+        return sys.getprofile() is None
+
+    def __enter__(self) -> None:
+        sys.setprofile(self._notice)
+
+    def __exit__(self, *_: object) -> None:
+        sys.setprofile(None)
+        del self.refuse, self.read_on_host  # or the tracer's tensors would wait for the garbage collector
+
+    def _notice(self, frame: FrameType, event: str, function: Any) -> None:
+        if self.is_paused:
+            return
+        if event == "c_call":
+            self._vet(function)
+        elif event == "call" and frame.f_code not in self._seen:
+            self._seen.add(frame.f_code)
+            if not is_library(frame.f_globals.get("__name__")):
+                try:
+                    self.snapshot.watch_names(frame.f_globals, frame.f_code.co_names)
+                except Uncapturable as refusal:
+                    self.refuse(refusal)
+
+    def _vet(self, function: Any) -> None:
+        name, owner = function.__name__, getattr(function, "__self__", None)
+        if isinstance(owner, Tensor):
+            if name in _HOST_READERS:
+                self.read_on_host(owner, f"{name}()")
+            return
+        if name == "__exit__":  # of a lock, as in `functools.cached_property`. Waiting for a thread takes other calls.
+            return
+        kind = owner if isinstance(owner, type) else type(owner)
+        module = owner.__name__ if isinstance(owner, ModuleType) else function.__module__ or kind.__module__
+        if name in ("print", "input", "open", "_to_dlpack", "_to_dlpack_versioned") or module in _OUTSIDE:
+            self.refuse(Uncapturable(f"it calls {name}(), which reaches outside the model", final=False))
+        elif function.__module__ and not is_library(module):
+            self.refuse(Uncapturable(f"it calls {module}.{name}(), whose compiled code cannot be followed"))

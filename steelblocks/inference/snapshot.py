@@ -1,0 +1,173 @@
+"""All that a plan assumes of a model, in a form that is quick to check before each call."""
+
+import argparse
+import functools
+import itertools
+import operator
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steelblocks import _torch, backends
+from steelblocks.inference.graph import Uncapturable
+
+MAX_EXTRA_ENTRIES = 20_000  # beyond the modules' own; a check of these takes about half a millisecond
+
+_LIBRARIES = {"torch", "steelblocks", "numpy", *sys.stdlib_module_names} - {"__main__"}
+_IMMUTABLE = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
+
+
+def is_library(module: str | None) -> bool:
+    """True for a module whose own variables and classes are trusted not to change what a model computes."""
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    """A model may set an attribute to an equal value in each call."""
+    if old is new or type(old) is not type(new):
+        return old is new
+    if type(old) is tuple:
+        return len(old) == len(new) and all(map(_is_same, old, new))
+    return type(old) in _IMMUTABLE and old == new
+
+
+class _Variables:
+    """Some of the names of a Python module, or the variables of a closure, as a live collection of their values."""
+
+    def __init__(self, namespace: dict[str, Any] | None, keys: Sequence[Any]) -> None:
+        self.read, self.keys = self._contents if namespace is None else namespace.get, keys
+
+    @staticmethod
+    def _contents(cell: CellType) -> Any:
+        return None if cell == CellType() else cell.cell_contents
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.read, self.keys)
+
+
+class Snapshot:
+    """The objects that a model's attributes and code lead to, and the versions and places of the tensors that it read.
+
+    torch does not count a write through `.data` or NumPy. On the CPU a digest of each tensor's values finds those.
+
+    Args:
+        runs_hooks: The module's own hooks count too, and not only its descendants'.
+    """
+
+    def __init__(self, module: nn.Module, runs_hooks: bool) -> None:
+        self._seen: dict[Any, Any] = {}
+        self._empty: list[Any] = []
+        self._tables: list[Any] = []
+        self._sizes: list[int] = []
+        self._values: list[Any] = []
+        self._arrays: list[tuple[np.ndarray, bytes]] = []
+        self.tensors: list[Tensor] = []
+        self._places: list[int] = []
+        self._counted: list[Tensor] = []
+        self._versions: list[int] = []
+        has_kernel = backends.missing_reason("cpu") is None
+        self._digest = backends.kernels_of("cpu", "digest").Digest() if has_kernel else None
+        self._spare = MAX_EXTRA_ENTRIES
+        self._seen[id(module)] = None  # it owns the snapshot, which must not keep it alive
+        self._seen.update({} if runs_hooks else {id(table): table for table in _torch.forward_hooks(module)})
+        self._follow(self._members(module))
+        self._parts = list(module.modules())[1:]
+        self._classes = list(map(type, self._parts))
+
+    def _add(self, table: Any) -> Any:
+        if table:
+            self._tables.append(table)
+            self._sizes.append(len(table))
+            self._values += table
+        else:
+            self._empty.append(table)
+        return table
+
+    def _follow(self, pending: list[Any]) -> None:
+        while pending:
+            x = pending.pop()
+            if type(x) not in _IMMUTABLE and id(x) not in self._seen and not isinstance(x, Tensor):
+                self._seen[id(x)] = x
+                pending += self._members(x)
+            if len(self._values) > self._spare:
+                raise Uncapturable("it holds too many Python objects to check in each call")
+
+    def _members(self, x: Any) -> Any:
+        if isinstance(x, nn.Module):
+            self._spare += 64
+            self._add(vars(x).values())
+            return [type(x), *(value for name, value in vars(x).items() if name not in _torch.UNUSED_IN_FORWARD)]
+        if isinstance(x, dict):
+            return self._add(dict.values(x)) or self._note_empty(x)
+        if isinstance(x, list | set | deque | bytearray):
+            return self._add(x)
+        if isinstance(x, tuple | frozenset):
+            return x
+        if isinstance(x, type):
+            return () if is_library(x.__module__) else [*self._add(MappingProxyType(vars(x)).values()), *x.__bases__]
+        if isinstance(x, FunctionType):
+            cells = () if is_library(x.__globals__.get("__name__")) else x.__closure__ or ()
+            return [*(self._add(_Variables(None, cells)) if cells else ()), getattr(x, "__wrapped__", None)]
+        if isinstance(x, MethodType):
+            return x.__self__, x.__func__
+        if isinstance(x, functools.partial):
+            return x.func, x.args, x.keywords
+        if isinstance(x, np.ndarray):
+            self._spare -= x.nbytes // 256
+            self._arrays.append((x, x.tobytes()))
+        elif isinstance(x, Iterator) or type(x).__module__.startswith("numpy.random"):
+            raise Uncapturable(f"it holds a {type(x).__name__}, whose state cannot be seen")
+        elif isinstance(x, SimpleNamespace | argparse.Namespace) or not is_library(type(x).__module__):
+            return type(x), getattr(x, "__dict__", None)
+        return ()
+
+    def _note_empty(self, table: dict[Any, Any]) -> tuple[()]:
+        self._empty[-1] = table  # one step nearer than its view
+        return ()
+
+    def watch_names(self, namespace: dict[str, Any], names: Sequence[str]) -> None:
+        """The global variables that some code names, and through a Python module among them, its attributes."""
+        fresh = [name for name in names if name in namespace and (id(namespace), name) not in self._seen]
+        self._seen.update(dict.fromkeys(((id(namespace), name) for name in fresh), namespace))
+        if fresh:
+            self._follow(list(self._add(_Variables(namespace, fresh))))
+        for module in (namespace[name] for name in names if isinstance(namespace.get(name), ModuleType)):
+            if module.__name__ == "numpy.random" or (module is np and "random" in names):
+                raise Uncapturable("it draws random numbers, with NumPy")
+            if not is_library(module.__name__) and (key := (id(module), id(names))) not in self._seen:
+                self._seen[key] = names
+                self.watch_names(vars(module), names)
+
+    def watch_tensor(self, x: Tensor) -> None:
+        self.tensors.append(x)
+        self._places.append(x.data_ptr())
+        if not x.is_inference():
+            self._counted.append(x)
+            self._versions += _torch.versions([x])
+        if x.is_cpu and self._digest is not None:
+            self._digest.add(x)
+
+    def holds(self) -> bool:
+        if any(self._empty) or list(map(len, self._tables)) != self._sizes:
+            return False
+        if not all(map(operator.is_, itertools.chain.from_iterable(self._tables), self._values)):
+            values = list(itertools.chain.from_iterable(self._tables))
+            if not all(map(_is_same, self._values, values)):
+                return False
+            self._values = values
+        return (
+            list(map(type, self._parts)) == self._classes
+            and list(map(Tensor.data_ptr, self.tensors)) == self._places
+            and _torch.versions(self._counted) == self._versions
+            and (self._digest is None or self._digest.holds())
+            and all(array.tobytes() == values for array, values in self._arrays)
+        )
