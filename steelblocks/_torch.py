@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm  # the one base of all its BatchNorms
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten  # libraries register their classes here
 
@@ -114,10 +115,10 @@ def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
 
 
 def is_every_module_watched() -> bool:
-    """True under a global hook, or a mode such as `with torch.device(...)`."""
-    return bool(
-        _module._global_forward_hooks or _module._global_forward_pre_hooks or torch._C._len_torch_function_stack()
-    )
+    """True under a global hook, or a torch function mode other than that of a default device."""
+    if _module._global_forward_hooks or _module._global_forward_pre_hooks:
+        return True
+    return any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
 
 
 def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -69,4 +69,4 @@ def describe(module: nn.Module, args: Any, kwargs: Any) -> tuple[Hashable, list[
     if torch.is_autocast_enabled(backends.device_type(first)) or any(x.device != first.device for x in inputs[1:]):
         return None
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(), backends.choice.name
-    return (id(vars(module)), structure, *kinds, *modes, settings), inputs
+    return (id(vars(module)), structure, *kinds, *modes, torch.get_default_device(), settings), inputs
