@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten  # l
 
 __all__ = ["BatchNorm", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
+dict_version = torch._C._dynamo.guards.dict_version  # changes when a dict does, on every Python; it imports no compiler
+
 _KEYS = torch._C.DispatchKey
 _version = operator.attrgetter("_version")
 

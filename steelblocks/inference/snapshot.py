@@ -65,7 +65,9 @@ class Snapshot:
 
     def __init__(self, module: nn.Module, runs_hooks: bool) -> None:
         self._seen: dict[Any, Any] = {}
-        self._empty: list[Any] = []
+        self._dicts: list[dict[Any, Any]] = []
+        self._dict_versions: list[int] = []
+        self._dict_values: list[tuple[Any, ...]] = []
         self._tables: list[Any] = []
         self._sizes: list[int] = []
         self._values: list[Any] = []
@@ -84,13 +86,17 @@ class Snapshot:
         self._classes = list(map(type, self._parts))
 
     def _add(self, table: Any) -> Any:
-        if table:
-            self._tables.append(table)
-            self._sizes.append(len(table))
-            self._values += table
-        else:
-            self._empty.append(table)
+        self._tables.append(table)
+        self._sizes.append(len(table))
+        self._values += table
         return table
+
+    def _add_dict(self, table: dict[Any, Any]) -> tuple[Any, ...]:
+        self._dicts.append(table)
+        self._dict_versions.append(_torch.dict_version(table))
+        self._dict_values.append(values := tuple(dict.values(table)))
+        self._spare -= len(values)
+        return values
 
     def _follow(self, pending: list[Any]) -> None:
         while pending:
@@ -104,10 +110,10 @@ class Snapshot:
     def _members(self, x: Any) -> Any:
         if isinstance(x, nn.Module):
             self._spare += 64
-            self._add(vars(x).values())
+            self._add_dict(vars(x))
             return [type(x), *(value for name, value in vars(x).items() if name not in _torch.UNUSED_IN_FORWARD)]
         if isinstance(x, dict):
-            return self._add(dict.values(x)) or self._note_empty(x)
+            return self._add_dict(x)
         if isinstance(x, list | set | deque | bytearray):
             return self._add(x)
         if isinstance(x, tuple | frozenset):
@@ -128,10 +134,6 @@ class Snapshot:
             raise Uncapturable(f"it holds a {type(x).__name__}, whose state cannot be seen")
         elif isinstance(x, SimpleNamespace | argparse.Namespace) or not is_library(type(x).__module__):
             return type(x), getattr(x, "__dict__", None)
-        return ()
-
-    def _note_empty(self, table: dict[Any, Any]) -> tuple[()]:
-        self._empty[-1] = table  # one step nearer than its view
         return ()
 
     def watch_names(self, namespace: dict[str, Any], names: Sequence[str]) -> None:
@@ -157,7 +159,14 @@ class Snapshot:
             self._digest.add(x)
 
     def holds(self) -> bool:
-        if any(self._empty) or list(map(len, self._tables)) != self._sizes:
+        if (versions := list(map(_torch.dict_version, self._dicts))) != self._dict_versions:
+            for table, old, new, values in zip(
+                self._dicts, self._dict_versions, versions, self._dict_values, strict=True
+            ):
+                if old != new and not _is_same(values, tuple(dict.values(table))):
+                    return False
+            self._dict_versions = versions
+        if list(map(len, self._tables)) != self._sizes:
             return False
         if not all(map(operator.is_, itertools.chain.from_iterable(self._tables), self._values)):
             values = list(itertools.chain.from_iterable(self._tables))
