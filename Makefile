@@ -35,7 +35,7 @@ lint: $(VENV)/installed
 	"$(BIN)/mypy"
 
 benchmarks: $(VENV)/installed
-	"$(BIN)/pytest" benchmarks --benchmark-columns=median,iqr,rounds $(ARGS)
+	"$(BIN)/pytest" benchmarks --ignore benchmarks/tests --benchmark-columns=median,iqr,rounds $(ARGS)
 
 # The CPU kernels' tests on a copy of the package built with AddressSanitizer. Fresh memory is filled with NaN.
 # The test of peak memory is left out, since it would count the sanitizer's own.

@@ -22,7 +22,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    torch.backends.cudnn.benchmark = True
     config.stash[REPORT] = Report(DEVICE)
     if DEVICE.type == "cuda":  # loads cuDNN now, while gpu_check's processes start side by side
         torch.nn.Conv2d(8, 8, 3).to(DEVICE)(torch.ones(1, 8, 8, 8, device=DEVICE)).sum().backward()
@@ -32,6 +31,11 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """The detectors change the allocator for good, and the profiler slows every later launch, so they go last."""
     items.sort(key=lambda item: ("profile" in item.fixturenames, "steady_allocator" in item.fixturenames))
+
+
+@pytest.fixture(autouse=True)
+def _tuned_cudnn(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
 
 
 @pytest.fixture(scope="session")

@@ -4,13 +4,13 @@ import functools
 
 from benchmarks.peers import PEERS, check, contests
 from benchmarks.report import OURS
+from benchmarks.targets import block_cases
 from steelblocks.bench import machine
-from steelblocks.bench.cases import cases
 from steelblocks.bench.measure import SavedMemory
 from steelblocks.bench.workload import Workload, warm
 
 DEVICE = machine.default_device()
-CASES = cases(DEVICE)
+CASES = block_cases(DEVICE)
 
 workload_of = functools.lru_cache(maxsize=1)(Workload)
 

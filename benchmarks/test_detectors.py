@@ -21,9 +21,9 @@ from benchmarks.detectors import (
 )
 from benchmarks.peers import FORMATS, contests
 from benchmarks.report import OURS
+from benchmarks.targets import TimedCase
 from benchmarks.yolo_peers import INFERENCE_PEERS, ultralytics_training
 from steelblocks import use_backend
-from steelblocks.bench.cases import Case
 from steelblocks.bench.check import exact_reference, relative_error
 from steelblocks.bench.measure import fastest
 from steelblocks.bench.workload import waiting
@@ -51,7 +51,7 @@ def cases(mode):
             shape, targets = (1, 3, 640, 640), {"ultralytics": 3, "ultralytics_graph": graph}
         else:
             shape, targets = (1, 3, 640, 640), {"ultralytics": inference, "onnxruntime": runtime}
-        yield Case(name, functools.partial(detector, name), shape, mode, targets)
+        yield TimedCase(name, functools.partial(detector, name), shape, mode, targets=targets)
 
 
 def turns(cases):

@@ -16,7 +16,7 @@ from benchmarks.commands import Prediction
 from benchmarks.detectors import CLASS_NAMES, DEVICE, ON_GPU, OUTPUT_TOLERANCE, checked_inference, deployed, detector
 from benchmarks.peers import contests
 from benchmarks.report import OURS
-from steelblocks.bench.cases import Case
+from benchmarks.targets import TimedCase
 from steelblocks.bench.workload import Workload
 from steelblocks.harness.checkpoint import Checkpoint
 
@@ -32,7 +32,7 @@ def sized(label, build, small, large, peer, **settings):
     """Two cases, from the channels, height and width of each. Nothing may be slower than its peer."""
     for size, batch, (channels, *sides) in (("small", 1, small), ("large", LARGE_BATCH, large)):
         shape = (batch, channels, *sides)
-        yield Case(f"{label}-{size}", functools.partial(build, channels), shape, targets={peer: 1}, **settings)
+        yield TimedCase(f"{label}-{size}", functools.partial(build, channels), shape, targets={peer: 1}, **settings)
 
 
 def deformable(channels):
@@ -82,7 +82,7 @@ def test_module(case, contender, record):
 def detector_cases(mode, peer):
     for size, shape in IMAGES.items():
         for name in DETECTORS:
-            yield Case(f"{name}-{size}", functools.partial(detector, name), shape, mode, {peer: None})
+            yield TimedCase(f"{name}-{size}", functools.partial(detector, name), shape, mode, targets={peer: None})
 
 
 @functools.cache
@@ -126,7 +126,7 @@ def test_onnx(case, contender, exported, record):
 
 
 COMMAND_CASES = [
-    Case(f"predict-{size}", functools.partial(detector, "yolo11n"), shape, "command", {"ultralytics": 1})
+    TimedCase(f"predict-{size}", functools.partial(detector, "yolo11n"), shape, "command", targets={"ultralytics": 1})
     for size, shape in (("small", (1, 3, 288, 288)), ("large", (128 if ON_GPU else 32, 3, 800, 800)))
 ]
 

@@ -1,9 +1,12 @@
 """Imports run one way, and the package loads no more than it needs."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 # From the top. A part may import from its own folder and from the rows below it. Loose modules are the last row.
@@ -58,3 +61,11 @@ def test_the_package_and_a_step_on_the_cpu_load_no_triton_and_no_extra():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names <= {"steelblocks", "torch"}
     assert not [name for name in loaded if name.startswith(("steelblocks.kernels", "steelblocks.harness"))]
+
+
+@pytest.mark.parametrize(
+    ("folder", "above"), [("steelblocks", "tests|benchmarks"), ("kernels", "tests|benchmarks"), ("tests", "benchmarks")]
+)
+def test_benchmarks_import_tests_and_tests_the_package_but_none_the_other_way(folder, above):
+    upward = re.compile(rf"^ *(from|import) ({above})\b", re.MULTILINE)
+    assert not [path for path in (ROOT / folder).rglob("*.py") if upward.search(path.read_text(encoding="utf-8"))]

@@ -7,13 +7,14 @@ import torch
 
 from benchmarks import peers
 from benchmarks.report import OURS, Report, table
-from steelblocks.bench.cases import GPU_BATCH_SIZE, cases
+from benchmarks.targets import block_cases
+from steelblocks.bench.cases import GPU_BATCH_SIZE
 from steelblocks.bench.check import Expected, WrongResultError
 from steelblocks.bench.measure import SavedMemory
 from steelblocks.bench.workload import Workload
 
 CPU = torch.device("cpu")
-CASES = {case.name: replace(case, shape=(2, case.shape[1], 6, 7)) for case in cases(CPU)}
+CASES = {case.name: replace(case, shape=(2, case.shape[1], 6, 7)) for case in block_cases(CPU)}
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -88,7 +89,7 @@ def test_an_overflow_in_torch_s_answer_excuses_nothing_and_boxes_hide_no_score()
 
 
 def test_a_gpu_has_the_same_cases_at_its_own_batch_size():
-    on_gpu = cases(torch.device("cuda"))
+    on_gpu = block_cases(torch.device("cuda"))
     assert [case.name for case in on_gpu if case.shape[0] == GPU_BATCH_SIZE] == list(CASES)
     assert {case.label for case in on_gpu if case.shape[0] == 2} == {"repconv_64", "repconv_16to8", "convbnact"}
     assert len({case.name for case in on_gpu}) == len(on_gpu)

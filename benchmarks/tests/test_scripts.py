@@ -10,8 +10,8 @@ from benchmarks import ablations, chart
 from benchmarks.commands import Prediction
 from benchmarks.detectors import check_backward, checked_inference, deployed, detector
 from benchmarks.report import OURS, Report
+from benchmarks.targets import block_cases
 from steelblocks import backends, create_model
-from steelblocks.bench.cases import cases
 from steelblocks.bench.check import WrongResultError
 
 
@@ -52,7 +52,7 @@ def test_a_command_s_detections_are_held_to_the_reference(tmp_path):
 
 def test_the_chart_shows_the_latest_speed_ups_of_a_report(tmp_path, monkeypatch):
     cpu, paths = torch.device("cpu"), [tmp_path / name for name in ("old.json", "new.json", "chart.svg")]
-    case = next(case for case in cases(cpu) if case.name == "deform_dw5-inference")
+    case = next(case for case in block_cases(cpu) if case.name == "deform_dw5-inference")
     for path, seconds in zip(paths, (1, 2), strict=False):
         report = Report(cpu)
         for contender, time in ((OURS, seconds), ("plain", 50), ("onnxruntime", 3)):
