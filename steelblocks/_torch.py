@@ -1,21 +1,26 @@
 """Every private name of torch that we use, each with its reason."""
 
 import functools
+import inspect
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm  # the one base of all its BatchNorms
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten  # libraries register their classes here
 
 __all__ = ["BatchNorm", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
 dict_version = torch._C._dynamo.guards.dict_version  # changes when a dict does, on every Python; it imports no compiler
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _KEYS = torch._C.DispatchKey
 _version = operator.attrgetter("_version")
@@ -139,3 +144,99 @@ def intercept_calls(module: nn.Module, function: Callable[..., Any] | None) -> b
 def convert_own_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """As `Module.to`, without the children."""
     module._apply(convert, recurse=False)
+
+
+def is_stock(module: Any, kind: type[nn.Module]) -> bool:
+    """True if calling `module` would run the forward pass of `kind` and nothing else: no subclass, patch or hook."""
+    if type(module) is not kind or "forward" in module.__dict__:
+        return False
+    return not (
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def weight_and_bias(module: Any) -> tuple[Any, Any]:
+    """A module's attributes take several times as long, but a wrapper such as FSDP may have put the tensors there."""
+    table = module._parameters
+    return (table["weight"], table["bias"]) if "weight" in table and "bias" in table else (module.weight, module.bias)
+
+
+def running_buffers(norm: Any) -> tuple[Any, Any, Any]:
+    """A BatchNorm's mean, variance and count of batches, as quickly. Each is None unless it is a buffer."""
+    table = norm._buffers
+    return table.get("running_mean"), table.get("running_var"), table.get("num_batches_tracked")
+
+
+# Methods of nn.Module that we override, as torch's own layers do. A public hook would have to be kept by every copy.
+OVERRIDDEN = (
+    "_apply",  # to learn of a move to another device or dtype
+    "_load_from_state_dict",  # to change a module's children before their tensors are loaded
+)
+
+
+# Operations. These are asked on every call, so a C function is bound as it is.
+
+are_transforms_active = torch._C._are_functorch_transforms_active  # vmap, grad and jvp; nothing public tells
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched` makes them
+count_dispatch_modes = torch._C._len_torch_dispatch_stack  # tracers and counters, which must see our operators
+increment_versions = torch._C._increment_version  # of tensors that a kernel has changed; the public one is a wrapper
+
+
+def is_transformed() -> bool:
+    """True under vmap, grad, jvp and forward-mode differentiation, none of which can see into a kernel."""
+    return are_transforms_active() or forward_ad._current_level >= 0
+
+
+def with_autograd() -> Any:
+    """Switches autograd on again inside a registered operator, where `torch.enable_grad` alone does not."""
+    return torch._C._SetExcludeDispatchKeyGuard(_KEYS.AutogradFunctionality, False)
+
+
+def flop_registries() -> list[dict[Any, Any]]:
+    """The formulas of each active FlopCounterMode. The public way to add one imports Triton."""
+    counters = [getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack()]
+    return [counter.flop_registry for counter in counters if counter and hasattr(counter, "flop_registry")]
+
+
+# The compiler and the exporters.
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_exporting() -> bool:
+    """True under torch.export, torch.jit.trace and either ONNX exporter."""
+    # The flag itself, because on torch 2.11 `torch.compiler.is_exporting()` is true under torch.compile too.
+    return torch.compiler._is_exporting_flag or bool(torch._C._get_tracing_state())
+
+
+@contextmanager
+def paused_tracer() -> Iterator[None]:
+    """Nothing public hides code from torch.jit.trace."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def onnx_export_arguments() -> Mapping[str, Any] | None:
+    """Those of the `torch.onnx.export` call that this thread is in, by their public names.
+
+    Neither exporter tells a model its opset, and the one built on torch.export keeps it nowhere but on the stack.
+    """
+    export, frame = inspect.unwrap(torch.onnx.export).__code__, inspect.currentframe()
+    while frame is not None and frame.f_code is not export:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals
+
+
+# Launches and threads.
+
+EXTENSION_FILE = torch._C.__file__  # through which the loader finds the C functions of torch's thread pool
+zero_each, lerp_each = torch._foreach_zero_, torch._foreach_lerp_  # one launch for a whole list, as in torch.optim
+sleep_on_device = torch.cuda._sleep  # nothing public keeps a GPU busy for a given time without using its memory

@@ -16,6 +16,8 @@ from types import ModuleType
 
 import torch
 
+from steelblocks._torch import constant_when_compiled
+
 PACKAGES = {"cpu": "steelblocks.cpu", "triton": "steelblocks.kernels", "cuda": "steelblocks.cuda"}
 NAMES = ("auto", "reference", *PACKAGES)
 
@@ -128,6 +130,7 @@ def _candidates(requested: str, device_type: str, operation: str, device_index: 
     return tuple(live)
 
 
+@constant_when_compiled
 def candidates(requested: str, device_type: str, operation: str, device_index: int = -1) -> tuple[str, ...]:
     """The back ends that have working kernels for an operation on a device, in order of preference."""
     return _candidates(requested, device_type, operation, device_index)
@@ -154,7 +157,3 @@ def recording() -> Iterator[dict[str, set[str]]]:
         yield served
     finally:
         records[:] = [other for other in records if other is not served]
-
-
-# What torch.compiler.assume_constant_result sets, without the second that importing the compiler takes.
-candidates._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -5,22 +5,27 @@ from typing import Any, TypeVar
 
 import torch
 
+from steelblocks import _torch
+from steelblocks._torch import is_exporting
+
+__all__ = ["is_exporting", "target_opset", "untraced"]
+
 Result = TypeVar("Result")
 
+_DEFAULT_OPSET = 20  # of both ONNX exporters
 
-def is_exporting() -> bool:
-    """True under torch.export, torch.jit.trace and either ONNX exporter."""
-    # The flag itself, because on torch 2.11 `torch.compiler.is_exporting()` is true under torch.compile too.
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+
+def target_opset() -> int:
+    """The opset of the `torch.onnx.export` call that is tracing the caller, or 0 if there is none."""
+    if not is_exporting() or torch.compiler.is_dynamo_compiling():
+        return 0
+    arguments = _torch.onnx_export_arguments()
+    return 0 if arguments is None else arguments["opset_version"] or _DEFAULT_OPSET
 
 
 def untraced(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
     """Calls `function` out of torch.jit.trace's sight. There, sizes are tensors, and each test of one warns."""
     if not torch.jit.is_tracing():
         return function(*args, **kwargs)
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
+    with _torch.paused_tracer():
         return function(*args, **kwargs)
-    finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]

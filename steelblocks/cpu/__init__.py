@@ -9,6 +9,8 @@ from types import ModuleType
 
 import torch
 
+from steelblocks import _torch
+
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 INSTRUCTION_SET = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "baseline")
 
@@ -19,7 +21,7 @@ def load(instruction_set: str) -> ModuleType:
         module = importlib.import_module(f"steelblocks._cpu_{instruction_set}")
     except ModuleNotFoundError as error:
         raise ImportError("the extension was not built; install GCC or Clang, then reinstall steelblocks") from error
-    library = ctypes.CDLL(torch._C.__file__)
+    library = ctypes.CDLL(_torch.EXTENSION_FILE)
     functions = (library.torch_parallel_for, library.torch_get_num_threads)
     module.set_thread_pool(*(ctypes.cast(function, ctypes.c_void_p).value for function in functions))
     return module

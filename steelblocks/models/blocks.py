@@ -9,8 +9,8 @@ from steelblocks.nn.conv import ConvBnAct, with_skip
 from steelblocks.nn.repconv import RepConv
 from steelblocks.ops import head_attention
 from steelblocks.ops.activation import exact_silu
-from steelblocks.ops.deform_conv_onnx import target_opset
 from steelblocks.ops.pool_pyramid import pool_pyramid
+from steelblocks.tracing import target_opset
 
 
 class Bottleneck(nn.Module):

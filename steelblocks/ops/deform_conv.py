@@ -12,7 +12,7 @@ from steelblocks.layout import empty_map
 from steelblocks.ops import deform_conv_onnx
 from steelblocks.ops.operation import Operation
 from steelblocks.ops.window import LIMIT, IntPair, flatten, is_depthwise, output_shape, pair, tap_positions
-from steelblocks.tracing import is_exporting, untraced
+from steelblocks.tracing import is_exporting, target_opset, untraced
 
 
 def _coordinates(shift: Tensor, grid: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -155,6 +155,6 @@ def deform_conv2d(
         "dilation": pair("dilation", dilation, 1),
     }
     untraced(_check, input, offset, weight, bias, mask, **window)
-    if (opset := deform_conv_onnx.target_opset()) >= deform_conv_onnx.GRID_SAMPLE_OPSET:
+    if (opset := target_opset()) >= deform_conv_onnx.GRID_SAMPLE_OPSET:
         return deform_conv_onnx.for_onnx(opset, input, offset, weight, bias, mask, **window)
     return operation(input, offset, weight, bias, mask, **window)[0]

@@ -1,6 +1,5 @@
 """Deformable convolution in ONNX: DeformConv from opset 19, GridSample from 16, and the reference's gathers below."""
 
-import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,10 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelblocks.ops.window import tap_positions
-from steelblocks.tracing import is_exporting, untraced
+from steelblocks.tracing import untraced
 
 GRID_SAMPLE_OPSET, DEFORM_CONV_OPSET = 16, 19
-_DEFAULT_OPSET = 20  # of both exporters
 
 
 class _Request(threading.local):
@@ -33,19 +31,6 @@ def portable_onnx() -> Iterator[None]:
         yield
     finally:
         _request.portable = previous
-
-
-def target_opset() -> int:
-    """The opset of the `torch.onnx.export` call that is tracing the caller, or 0 if there is none.
-
-    Neither exporter tells a model its opset, so it is read from that call's argument.
-    """
-    if not is_exporting() or torch.compiler.is_dynamo_compiling():
-        return 0
-    export, frame = inspect.unwrap(torch.onnx.export).__code__, inspect.currentframe()
-    while frame is not None and frame.f_code is not export:
-        frame = frame.f_back
-    return 0 if frame is None else frame.f_locals["opset_version"] or _DEFAULT_OPSET
 
 
 def _fixed_sizes(input: Tensor, offset: Tensor, weight: Tensor) -> tuple[int, int, int, int, int]:

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from steelblocks._torch import sleep_on_device
+
 Way = Callable[[], Tensor]
 
 CALLS, ROUNDS = 4, 2
@@ -39,7 +41,7 @@ def device_seconds(way: Way) -> float:
     """
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     for cycles in (SLEEP_CYCLES, 8 * SLEEP_CYCLES):
-        torch.cuda._sleep(cycles)
+        sleep_on_device(cycles)
         start.record()
         for _ in range(CALLS):
             way()

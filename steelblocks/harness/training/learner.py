@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from steelblocks._torch import lerp_each, zero_each
 from steelblocks.harness.data.images import to_input
 from steelblocks.harness.training.batches import Batch
 from steelblocks.harness.training.graphs import HalfPrecision
@@ -113,9 +114,9 @@ class Learner:
         self.scaler.update()
         # Fused optimisers do not say that they wrote, and whatever caches packed weights must know.
         torch.autograd.graph.increment_version(self.parameters.values())
-        torch._foreach_zero_(self.gradients)
+        zero_each(self.gradients)
         self.steps, self.pending = self.steps + 1, 0
-        torch._foreach_lerp_(*self.tracked, 1 - 0.9999 * (1 - math.exp(-self.steps / 2000)))
+        lerp_each(*self.tracked, 1 - 0.9999 * (1 - math.exp(-self.steps / 2000)))
 
     def is_finite(self) -> bool:
         return bool(torch.stack([tensor.isfinite().all() for tensor in self.tracked[1]]).all())

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from steelblocks import backends
-from steelblocks.ops.operation import is_transformed, needs_grad
+from steelblocks._torch import is_batched_gradient, is_transformed
+from steelblocks.ops.operation import needs_grad
 from steelblocks.tracing import is_exporting
 
 
@@ -17,7 +18,7 @@ class _Fork(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, whole: Tensor, *groups: Tensor) -> tuple[Tensor, None]:
-        if torch.is_grad_enabled() or is_transformed() or any(map(torch._C._functorch.is_legacy_batchedtensor, groups)):
+        if torch.is_grad_enabled() or is_transformed() or any(map(is_batched_gradient, groups)):
             return whole + torch.cat(groups, 1), None
         total = torch.empty_like(whole, memory_format=torch.channels_last)
         for group, part, target in zip(groups, whole.chunk(len(groups), 1), total.chunk(len(groups), 1), strict=True):
