@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from steelblocks._torch import are_transforms_active
 from steelblocks.tracing import is_exporting
 
 
@@ -37,16 +38,14 @@ def pitched(x: Tensor) -> tuple[Tensor, int]:
     return (x, x.stride(3)) if is_pitched(x) else (x.contiguous(memory_format=torch.channels_last), x.shape[1])
 
 
-def to_channels_last(x: Tensor) -> Tensor:
-    if is_exporting() or is_channels_last(x):
-        return x
-    if torch._C._are_functorch_transforms_active():  # vmap knows only the contiguous format
-        return x.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
-    return x.clone(memory_format=torch.channels_last)
-
-
-def in_format_of(x: Tensor, like: Tensor) -> Tensor:
-    """`x` in the memory format of `like`. An exported graph has no formats, and gets no copies for them."""
+def with_format(x: Tensor, channels_last: bool) -> Tensor:
+    """`x` in one of the two formats, by torch's copy. An exported graph has no formats, and gets no copies for them."""
     if is_exporting():
         return x
-    return to_channels_last(x) if is_channels_last(like) else x.contiguous()
+    if not channels_last:
+        return x.contiguous()
+    if is_channels_last(x):
+        return x
+    if are_transforms_active():  # vmap knows only the contiguous format
+        return x.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
+    return x.clone(memory_format=torch.channels_last)

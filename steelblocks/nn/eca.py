@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from steelblocks.nn.norms import is_plain
+from steelblocks.nn.children import is_stock
 from steelblocks.ops.eca import eca
 
 
@@ -18,16 +18,17 @@ class ECA(nn.Module):
         size = int((math.log2(channels) + 1) / 2) | 1
         self.conv = nn.Conv1d(1, 1, size, padding=size // 2, bias=False)
 
-    def is_fusable(self) -> bool:
-        """True if a kernel may stand in for `conv`: it is bias-free, centred, and has no hook."""
+    def read_weight(self) -> Tensor | None:
+        """That of `conv`, if an operation can stand in for it: it is centred, and has no bias and no hook."""
         conv = self.conv
-        if not is_plain(conv, nn.Conv1d) or conv.bias is not None or conv.padding_mode != "zeros":
-            return False
+        if not is_stock(conv, nn.Conv1d) or conv.bias is not None or conv.padding_mode != "zeros":
+            return None
         size = conv.kernel_size[0]
-        return size % 2 == 1 and (conv.padding, conv.stride, conv.dilation) == ((size // 2,), (1,), (1,))
+        is_centred = size % 2 == 1 and (conv.padding, conv.stride, conv.dilation) == ((size // 2,), (1,), (1,))
+        return conv.weight if is_centred else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.is_fusable():
-            return eca(x, self.conv.weight)
+        if (weight := self.read_weight()) is not None:
+            return eca(x, weight)
         logits = self.conv(x.mean((2, 3))[:, None])
         return x * logits[:, 0, :, None, None].sigmoid().to(x.dtype)

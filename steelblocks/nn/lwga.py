@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steelblocks.nn.conv import convolve, has_window, with_skip
-from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, running_of
+from steelblocks.nn.children import is_stock, read_centred, read_norm
+from steelblocks.nn.conv import convolve, with_skip
+from steelblocks.nn.norms import make_norm, normalise, running_of
 from steelblocks.nn.pixel_mlp import Mixer, PointGate
 from steelblocks.ops.lwga import blend, selective_kernel, strip_gate
 from steelblocks.ops.lwga.attention import HEAD_WIDTH, attention
@@ -20,7 +21,7 @@ from steelblocks.ops.reformat import in_format_of, to_channels_last
 from steelblocks.tracing import is_exporting
 
 MODES = ("conv", "pooled", "full")
-# The context's convolutions that are not dense and 1×1: their size and dilation, and whether they are depthwise.
+# The selective kernel's convolutions that are not 1×1: their size and dilation, and whether they are depthwise.
 _WINDOWS = {"near": (NEAR_SIZE, 1, True), "far": (FAR_SIZE, FAR_DILATION, True), "select": (SELECT_SIZE, 1, False)}
 
 
@@ -50,12 +51,14 @@ class StripGate(nn.Module):
         nn.init.uniform_(self.weight, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
-        norm = self.norm
-        if not is_fusable(norm) or strip_gate.operation.backend(x) == "reference":
-            return strip_gate.gate_with(norm, x, self.weight)
-        n, _, height, width = x.shape
-        running = running_of(norm, n * strip_gate.coarse_size(height) * strip_gate.coarse_size(width))
-        return strip_gate.operation(x, self.weight, *norm_tensors(norm), eps=norm.eps, running=[running])[0]
+        norm, strips = self.norm, self.weight
+        if (tensors := read_norm(norm)) is not None:
+            n, _, height, width = x.shape
+            running = [running_of(norm, n * strip_gate.coarse_size(height) * strip_gate.coarse_size(width))]
+            result = strip_gate.operation.by_kernel(x, strips, *tensors, eps=norm.eps, running=running)
+            if result is not None:
+                return result
+        return strip_gate.gate_with(norm, x, strips)
 
 
 class SelectiveKernel(nn.Module):
@@ -73,13 +76,23 @@ class SelectiveKernel(nn.Module):
         self.expand = nn.Conv2d(channels // 2, channels, 1)
         self.project_out = nn.Conv2d(channels, channels, 1)
 
+    def read_tensors(self) -> list[Tensor | None] | None:
+        """The weight and bias of each convolution, or None unless an operation can stand in for them all."""
+        tensors: list[Tensor | None] = []
+        for name in selective_kernel.Layers._fields:
+            size, dilation, depthwise = _WINDOWS.get(name, (1, 1, False))
+            if (conv := read_centred(getattr(self, name), size, dilation, depthwise, bias=True)) is None:
+                return None
+            tensors += conv.weight, conv.bias
+        return tensors
+
     def forward(self, x: Tensor) -> Tensor:
         features = convolve(self.project_in, x, "gelu")
         near = convolve(self.near, features)
         far = convolve(self.far, near)
         near, far, select = convolve(self.reduce_near, near), convolve(self.reduce_far, far), self.select
-        if has_window(select, SELECT_SIZE) and select.bias is not None:
-            blended = blend.operation(near, far, select.weight, select.bias)[0]
+        if (found := read_centred(select, SELECT_SIZE, bias=True)) is not None:
+            blended = blend.operation(near, far, found.weight, found.bias)[0]
         else:
             blended = blend.blend_with(select, near, far)
         return convolve(self.project_out, features * convolve(self.expand, blended))
@@ -108,26 +121,11 @@ class Context(nn.Module):
         self.unit: Any = SelectiveKernel(channels) if mode == "conv" else SelfAttention(channels)
         self.norm = make_norm(channels)
 
-    def _unit_tensors(self) -> list[Tensor | None] | None:
-        """The weight and bias of each of the unit's convolutions, or None unless a kernel can stand in for them all."""
-        unit = self.unit
-        if not is_plain(unit, SelectiveKernel if self.mode == "conv" else SelfAttention):
-            return None
-        tensors = []
-        for name in selective_kernel.Layers._fields if self.mode == "conv" else ("project_in", "project_out"):
-            conv: Any = unit._modules.get(name)
-            if not has_window(conv, *_WINDOWS.get(name, ())):
-                return None
-            tensors += [conv.weight, conv.bias]
-        return tensors
-
     def _add_selected(self, x: Tensor) -> Tensor:
-        operation = selective_kernel.operation
-        if operation.backend(x) != "reference" and (tensors := self._unit_tensors()) is not None:
-            backend = operation.backend(x, *tensors)
-            if backend != "reference":
-                return operation.run(backend, (x, *tensors), {})[0]
-        return add_unpooled(x, self.unit(pool(x)))
+        unit = self.unit
+        tensors = unit.read_tensors() if is_stock(unit, SelectiveKernel) else None
+        result = None if tensors is None else selective_kernel.operation.by_kernel(x, *tensors)
+        return add_unpooled(x, unit(pool(x))) if result is None else result
 
     def forward(self, x: Tensor) -> Tensor:
         if self.mode == "conv":

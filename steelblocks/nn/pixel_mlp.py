@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from steelblocks.nn.conv import convolve, has_window
-from steelblocks.nn.norms import is_fusable, make_norm, norm_tensors, normalise, running_of, uses_batch
+from steelblocks.nn.children import read_centred, read_norm
+from steelblocks.nn.conv import convolve
+from steelblocks.nn.norms import make_norm, normalise, pixels_of, running_of
 from steelblocks.ops.lwga import pixel_mlp
 
 
@@ -17,27 +18,30 @@ class PixelMlp(nn.Module):
         self.norm = make_norm(hidden)
         self.reduce = nn.Conv2d(hidden, channels, 1, bias=False)
 
-    def _has_kernel(self, x: Tensor) -> bool:
-        plain = all(has_window(conv) and conv.bias is None for conv in (self.expand, self.reduce))
-        return plain and is_fusable(self.norm) and pixel_mlp.operation.backend(x) != "reference"
-
-    def _by_modules(self, x: Tensor) -> Tensor:
+    def _in_steps(self, x: Tensor) -> Tensor:
         return convolve(self.reduce, normalise([convolve(self.expand, x)], [self.norm], "gelu"))
 
-    def _by_kernel(self, parts: list[Tensor], *tail: Tensor | None, out_eps: float = 0, gated: bool = False) -> Tensor:
-        norm, first = self.norm, parts[0]
-        layers = pixel_mlp.Layers(self.expand.weight, *norm_tensors(norm), self.reduce.weight, *tail)
-        running = [running_of(norm, first.numel() // first.shape[1])]
-        return pixel_mlp.operation(*parts, *layers, eps=norm.eps, out_eps=float(out_eps), gated=gated, running=running)[
-            0
-        ]
+    def _fused(
+        self, parts: list[Tensor], *tail: Tensor | None, out_eps: float = 0, gated: bool = False
+    ) -> Tensor | None:
+        """None unless one operation stands in for the three layers."""
+        norm = self.norm
+        expand, tensors, reduce = read_centred(self.expand), read_norm(norm), read_centred(self.reduce)
+        if expand is None or tensors is None or reduce is None:
+            return None
+        layers = pixel_mlp.Layers(expand.weight, *tensors, reduce.weight, *tail)
+        running = [running_of(norm, pixels_of(parts[0]))]
+        return pixel_mlp.operation.by_kernel(
+            *parts, *layers, eps=norm.eps, out_eps=float(out_eps), gated=gated, running=running
+        )
 
 
 class PointGate(PixelMlp):
     """x + x ⊙ σ(MLP(x))."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._by_kernel([x], gated=True) if self._has_kernel(x) else pixel_mlp.self_gate(x, self._by_modules(x))
+        result = self._fused([x], gated=True)
+        return pixel_mlp.self_gate(x, self._in_steps(x)) if result is None else result
 
 
 class Mixer(PixelMlp):
@@ -49,10 +53,10 @@ class Mixer(PixelMlp):
 
     def forward(self, parts: list[Tensor], skip: Tensor) -> Tensor:
         norm = self.out_norm
-        if not self._has_kernel(parts[0]):
-            mixed = self._by_modules(torch.cat(parts, 1))
-        elif torch.is_grad_enabled() or not is_fusable(norm) or uses_batch(norm) or skip.dtype != parts[0].dtype:
-            mixed = self._by_kernel(parts)
-        else:
-            return self._by_kernel(parts, skip, *norm_tensors(norm), out_eps=norm.eps)
-        return normalise([mixed], [norm], skip=skip)
+        tensors = None if torch.is_grad_enabled() or skip.dtype != parts[0].dtype else read_norm(norm)
+        if tensors is not None and tensors[2] is not None:  # in inference, the norm and the skip are fused too
+            if (result := self._fused(parts, skip, *tensors, out_eps=norm.eps)) is not None:
+                return result
+        elif (mixed := self._fused(parts)) is not None:
+            return normalise([mixed], [norm], skip=skip)
+        return normalise([self._in_steps(torch.cat(parts, 1))], [norm], skip=skip)

@@ -7,15 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steelblocks.nn.conv import ConvBnAct, convolve, is_ordinary, via_channels_last
-from steelblocks.nn.norms import is_foldable, is_plain, make_norm, normalise, terms_of
+from steelblocks.nn.children import is_stock, read_conv
+from steelblocks.nn.conv import ConvBnAct, convolve, is_stock_unit
+from steelblocks.nn.norms import make_norm, normalise
 from steelblocks.ops.conv import add_epilogue
-from steelblocks.ops.folding import Filters, fold
+from steelblocks.ops.folding import Filters, Terms, fold
+from steelblocks.ops.reformat import via_channels_last
 
 
-def _is_bare(branch: Any) -> bool:
-    """True if a branch is only its convolution and its norm, so that they may be used without calling it."""
-    return is_plain(branch, ConvBnAct) and branch.activation == "none"
+def _terms(norm: Any) -> Terms | None:
+    """What a BatchNorm does in evaluation mode, or None if it cannot be folded."""
+    if not (is_stock(norm, nn.BatchNorm2d) or is_stock(norm, nn.SyncBatchNorm)) or norm.running_var is None:
+        return None
+    return Terms(norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.eps)
 
 
 class RepConv(nn.Module):
@@ -42,7 +46,7 @@ class RepConv(nn.Module):
 
     def _run_branches(self, x: Tensor, skip: Tensor | None) -> Tensor:
         dense, point, identity = self.dense, self.point, self.identity
-        if not (_is_bare(dense) and _is_bare(point)):
+        if not (is_stock_unit(dense, "none") and is_stock_unit(point, "none")):
             total = dense(x) + point(x)
             return add_epilogue(total if identity is None else total + identity(x), "silu", skip)
         inputs, norms = [convolve(dense.conv, x), convolve(point.conv, x)], [dense.bn, point.bn]
@@ -51,22 +55,28 @@ class RepConv(nn.Module):
             norms.append(identity)
         return normalise(inputs, norms, "silu", skip)
 
+    def _read_branches(self) -> list[tuple[Filters, Any]] | None:
+        """Each as 3×3 filters and its norm's terms, or None if a host has changed one so that they cannot be added."""
+        if not (is_stock_unit(self.dense, "none") and is_stock_unit(self.point, "none")):
+            return None
+        dense, point = read_conv(self.dense.conv), read_conv(self.point.conv)
+        if dense is None or point is None or (dense.stride, dense.groups) != (point.stride, point.groups):
+            return None
+        sizes = dense.weight.shape[2:], point.weight.shape[2:]
+        if sizes != ((3, 3), (1, 1)) or dense.padding != dense.dilation or any(point.padding):
+            return None
+        branches = [
+            (Filters(dense.weight, dense.bias), _terms(self.dense.bn)),
+            (Filters(F.pad(point.weight, (1,) * 4), point.bias), _terms(self.point.bn)),
+        ]
+        if self.identity is not None:
+            identity = nn.init.dirac_(torch.empty_like(dense.weight), dense.groups)
+            branches.append((Filters(identity, None), _terms(self.identity)))
+        return branches if all(terms for _, terms in branches) else None
+
     def can_merge(self) -> bool:
         """False once merged, and if a host has hooked or changed a branch so that one convolution cannot equal them."""
-        if self.merged is not None or not (self.identity is None or is_foldable(self.identity)):
-            return False
-        if not all(
-            _is_bare(unit) and is_ordinary(unit.conv) and is_foldable(unit.bn) for unit in (self.dense, self.point)
-        ):
-            return False
-        conv, point = self.dense.conv, self.point.conv
-        centred = (conv.weight.shape[2:], conv.padding, point.weight.shape[2:], point.padding) == (
-            (3, 3),
-            conv.dilation,
-            (1, 1),
-            (0, 0),
-        )
-        return centred and (conv.stride, conv.groups) == (point.stride, point.groups)
+        return self.merged is None and self._read_branches() is not None
 
     def reparameterize(self) -> None:
         """Replaces the branches by the one convolution that they equal in evaluation mode. Idempotent."""
@@ -81,17 +91,10 @@ class RepConv(nn.Module):
     def _merge(self) -> None:
         if self.merged is not None:
             return
-        if not self.can_merge():
+        if (branches := self._read_branches()) is None:
             raise ValueError("RepConv cannot merge: a branch is hooked, replaced, or without running statistics")
         conv: Any = self.dense.conv
-        point: Any = self.point.conv
-        folds = [
-            fold(Filters(conv.weight, conv.bias), terms_of(self.dense.bn)),
-            fold(Filters(F.pad(point.weight, (1,) * 4), point.bias), terms_of(self.point.bn)),
-        ]
-        if self.identity is not None:
-            identity = Filters(nn.init.dirac_(torch.empty_like(conv.weight), conv.groups), None)
-            folds.append(fold(identity, terms_of(self.identity)))
+        folds = [fold(*branch) for branch in branches]
         geometry = (conv.in_channels, conv.out_channels, 3, conv.stride, conv.padding, conv.dilation, conv.groups)
         merged = nn.Conv2d(*geometry, device="meta")
         weight, bias = (torch.stack(terms).sum(0) for terms in zip(*folds, strict=True))

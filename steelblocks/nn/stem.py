@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steelblocks.nn.conv import ConvBnAct, convolve, has_window
+from steelblocks.nn.children import is_stock, read_centred, read_norm
+from steelblocks.nn.conv import ConvBnAct, convolve, is_stock_unit
 from steelblocks.nn.eca import ECA
-from steelblocks.nn.norms import is_fusable, is_plain, make_norm, norm_tensors, normalise, running_of, uses_batch
+from steelblocks.nn.norms import make_norm, normalise, pixels_of, running_of
 from steelblocks.ops import sobel_stem
 from steelblocks.ops.edges import canny, laplacian_kernels, sobel_kernels
 from steelblocks.ops.operation import autocast, needs_grad
@@ -50,15 +51,6 @@ class EdgeBranch(nn.Module):
         return f"kind={self.kind!r}, stride={self.stride}"
 
 
-def _is_bare(conv: Any, size: int, stride: int = 1) -> bool:
-    """True for a convolution as the stem builds it."""
-    return has_window(conv, size, stride=stride) and conv.bias is None
-
-
-def _is_plain_unit(unit: Any, size: int, stride: int = 1) -> bool:
-    return is_plain(unit, ConvBnAct) and unit.activation == "silu" and _is_bare(unit.conv, size, stride)
-
-
 class SobelStem(nn.Module):
     """reduce(eca(fusion([edges(x), texture(x)]))), at half the image's height and width, rounded up.
 
@@ -95,48 +87,46 @@ class SobelStem(nn.Module):
         self.fusion = ConvBnAct(out_channels if self.concatenates else half, out_channels)
         self.eca = ECA(out_channels) if eca else None
         self.reduce = None if strided else ConvBnAct(out_channels, out_channels, 3, 2)
-        self.has_kernels = edges == "sobel" and self.concatenates and not strided  # the other variants call every child
 
-    def _is_fusable(self: Any) -> bool:
-        """True if the kernels can stand in for the children: no host has replaced, hooked or changed one."""
-        if not self.has_kernels:
-            return False
-        edges, texture, fusion, eca = self.edges, self.texture, self.fusion, self.eca
-        return (
-            is_plain(edges, EdgeBranch)
-            and (edges.kind, edges.stride) == ("sobel", 1)
-            and _is_bare(edges.mix, 1)
-            and _is_plain_unit(texture, 3)
-            and _is_plain_unit(fusion, 1)
-            and _is_plain_unit(self.reduce, 3, stride=2)
-            and all(is_fusable(child.bn) for child in (edges, texture, fusion))
-            and 2 * texture.conv.out_channels == fusion.conv.in_channels == fusion.conv.out_channels
-            and fusion.conv.out_channels == self.reduce.conv.out_channels  # pruning may have changed the widths
-            and (eca is None or (is_plain(eca, ECA) and eca.is_fusable()))
-        )
-
-    def _fused(self: Any, x: Tensor) -> Tensor | None:
-        """The block on one operation, or None if no back end takes the call."""
-        edges, texture, fusion, eca, reduce = self.edges, self.texture, self.fusion, self.eca, self.reduce
-        norms, last = [edges.bn, texture.bn, fusion.bn], reduce.bn
-        attention = None if eca is None else eca.conv.weight
-        tensors: list[Any] = [autocast(x), edges.mix.weight, texture.conv.weight, fusion.conv.weight, attention]
-        tensors += [reduce.conv.weight, *(t for norm in norms for t in norm_tensors(norm))]
-        folds = is_fusable(last) and not uses_batch(last) and not needs_grad(*tensors, last.weight, last.bias)
-        tensors += norm_tensors(last) if folds else [None] * 4
-        eps = [norm.eps for norm in ([*norms, last] if folds else norms)]
-        if sobel_stem.operation.backend(*tensors, eps=eps) == "reference":
+    def _read_weights(self: Any) -> sobel_stem.Weights | None:
+        """None for the variants that the operation does not define, and if a host has hooked or changed a child."""
+        edges, eca, units = self.edges, self.eca, (self.texture, self.fusion, self.reduce)
+        if not (self.concatenates and is_stock(edges, EdgeBranch) and (edges.kind, edges.stride) == ("sobel", 1)):
             return None
-        running = [running_of(norm, x.numel() // self.in_channels) for norm in norms]
-        result = sobel_stem.operation(*tensors, eps=eps, running=running)[0]
-        return result if folds else normalise([result], [last], "silu")
+        if not all(is_stock_unit(unit, "silu") for unit in units):
+            return None
+        mix, texture = read_centred(edges.mix), read_centred(units[0].conv, 3)
+        fusion, reduce = read_centred(units[1].conv), read_centred(units[2].conv, 3, stride=2)
+        attention = eca.read_weight() if is_stock(eca, ECA) else None
+        if mix is None or texture is None or fusion is None or reduce is None or (attention is None) != (eca is None):
+            return None
+        width = fusion.weight.shape[0]
+        if not width == 2 * texture.weight.shape[0] == fusion.weight.shape[1] == reduce.weight.shape[0]:  # if pruned
+            return None
+        return sobel_stem.Weights(mix.weight, texture.weight, fusion.weight, attention, reduce.weight)
+
+    def _fused(self: Any, x: Tensor, weights: sobel_stem.Weights) -> Tensor | None:
+        """The block on one operation, or None if its layers must be called."""
+        norms, last = [self.edges.bn, self.texture.bn, self.fusion.bn], self.reduce.bn
+        tensors: list[Any] = [autocast(x), *weights]
+        for norm in norms:
+            if (found := read_norm(norm)) is None:
+                return None
+            tensors += found
+        tail = None if needs_grad(*tensors) else read_norm(last)
+        folds = tail is not None and tail[2] is not None and not needs_grad(*tail)
+        tensors += tail if tail is not None and folds else [None] * 4
+        eps = [norm.eps for norm in ([*norms, last] if folds else norms)]
+        running = [running_of(norm, pixels_of(x)) for norm in norms]
+        result = sobel_stem.operation.by_kernel(*tensors, eps=eps, running=running)
+        return result if result is None or folds else normalise([result], [last], "silu")
 
     def forward(self, x: Tensor) -> Tensor:
         if not is_exporting():
             if x.dim() != 4 or x.shape[1] != self.in_channels or not x.is_floating_point():
                 expected = f"a floating-point N×{self.in_channels}×H×W image"
                 raise ValueError(f"expected {expected}, got {x.dtype} of shape {tuple(x.shape)}")
-            if self._is_fusable() and (result := self._fused(x)) is not None:
+            if (weights := self._read_weights()) is not None and (result := self._fused(x, weights)) is not None:
                 return result
         branches = [branch(x) for branch in (self.edges, self.texture) if branch is not None]
         features = self.fusion(torch.cat(branches, 1) if self.concatenates else sum(branches[1:], branches[0]))

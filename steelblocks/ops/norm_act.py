@@ -14,7 +14,7 @@ from torch import Tensor
 
 from steelblocks.layout import empty_map
 from steelblocks.ops.activation import ACTIVATIONS
-from steelblocks.ops.operation import Operation
+from steelblocks.ops.operation import Buffers, Operation
 
 
 class Branch(NamedTuple):
@@ -54,3 +54,23 @@ def _outputs(first: Tensor, *_: Tensor | None, eps: Sequence[float], activation:
 
 
 operation = Operation("norm_act", "float[] eps, str activation", reference, _outputs)
+
+
+def by_kernel(
+    inputs: Sequence[Tensor],
+    norms: Sequence[Sequence[Tensor | None]],
+    skip: Tensor | None,
+    running: Buffers,
+    **options: Any,
+) -> Tensor | None:
+    """As `Operation.by_kernel`, for maps of any dtypes, four tensors for each one's norm, and any skip."""
+    first = inputs[0]
+    # Under autocast, RepConv's third branch is not lowered.
+    if len(inputs) > 1 and len({x.dtype for x in inputs}) > 1 and operation.candidates(first):
+        first, *_ = inputs = [x.float() for x in inputs]
+    fused_skip = skip if skip is not None and (skip.dtype, skip.shape) == (first.dtype, first.shape) else None
+    tensors: list[Tensor | None] = []
+    for x, norm in zip(inputs, norms, strict=True):
+        tensors += x, *norm
+    result = operation.by_kernel(*tensors, fused_skip, running=running, **options)
+    return result if result is None or skip is fused_skip else result + skip

@@ -23,11 +23,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from steelblocks import backends
-from steelblocks.layout import in_format_of, memory_format
+from steelblocks import _torch, backends
+from steelblocks._torch import is_transformed
+from steelblocks.layout import is_channels_last, memory_format, with_format
 from steelblocks.ops.track import KERNEL_DTYPES, Running, buffers_for_kernels, track
 from steelblocks.tracing import is_exporting
 
@@ -41,14 +40,9 @@ _LIBRARY = torch.library.Library("steelblocks", "DEF")
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 
 
-def is_transformed() -> bool:
-    """True under vmap, grad, jvp and forward-mode differentiation, none of which can see into a kernel."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def _observed(tensors: Tensors) -> bool:
     """True if a tracer, a counter or a tensor subclass must see the registered operator. Others skip its cost."""
-    return torch._C._len_torch_dispatch_stack() > 0 or not _PLAIN_TYPES.issuperset(map(type, tensors))
+    return _torch.count_dispatch_modes() > 0 or not _PLAIN_TYPES.issuperset(map(type, tensors))
 
 
 def is_plain_call(tensors: Tensors) -> bool:
@@ -134,11 +128,16 @@ class Operation:
             self._flop_formulas[backward] = lambda *args, out_val, **options: 2 * flops(*args[3], **options)
 
     def _tell_flop_counters(self) -> None:
-        """Gives active counters the formulas. Registering them for good would import Triton along with this package."""
-        for mode in _get_current_dispatch_mode_stack():
-            registry = getattr(getattr(mode, "counter", None), "flop_registry", {})
+        """Gives active counters the formulas."""
+        for registry in _torch.flop_registries():
             for operator, formula in self._flop_formulas.items():
                 registry.setdefault(operator, formula)
+
+    def candidates(self, first: Tensor) -> tuple[str, ...]:
+        """The back ends that have kernels for such a first tensor, in order of preference."""
+        if first.dtype not in KERNEL_DTYPES or is_exporting() or is_transformed() or first.numel() == 0:
+            return ()
+        return backends.candidates(backends.choice.name, backends.device_type(first), self.name, first.get_device())
 
     def backend(self, *tensors: Tensor | None, **options: Any) -> str:
         """The back end that would serve this call."""
@@ -146,25 +145,25 @@ class Operation:
 
     # On small maps a call's time is Python's, so the private methods pass the tensors and options on without unpacking.
     def _choose(self, tensors: Sequence[Any], options: Options) -> str:
-        first = tensors[0]
-        if first.dtype not in KERNEL_DTYPES or is_exporting() or is_transformed() or first.numel() == 0:
-            return "reference"
-        device = backends.device_type(first)
-        for name in backends.candidates(backends.choice.name, device, self.name, first.get_device()):
+        for name in self.candidates(tensors[0]):
             if self.supports is None or self.supports(name, *tensors, **options):
                 return name
         return "reference"
 
     def __call__(self, *tensors: Any, running: Buffers = (), **options: Any) -> Sequence[Tensor]:
-        return self.run(self._choose(tensors, options), tensors, options, running)
+        return self._run(self._choose(tensors, options), tensors, options, running)
 
-    def run(self, backend: str, tensors: Sequence[Any], options: Options, running: Buffers = ()) -> Sequence[Tensor]:
-        """The call, on the back end that `backend` named for it."""
+    def by_kernel(self, *tensors: Any, running: Buffers = (), **options: Any) -> Tensor | None:
+        """The result, or None if no kernel takes the call: for a block whose own layers can do the work instead."""
+        backend = self._choose(tensors, options)
+        return None if backend == "reference" else self._run(backend, tensors, options, running)[0]
+
+    def _run(self, backend: str, tensors: Sequence[Any], options: Options, running: Buffers) -> Sequence[Tensor]:
         outputs: Sequence[Tensor]
         tracker, moved, compiling = "reference", [], torch.compiler.is_compiling()
         if backend == "reference":
             result, *statistics = self.reference(*tensors, **options)
-            outputs = [in_format_of(result, tensors[0]) if self.keeps_format else result, *statistics]
+            outputs = [with_format(result, is_channels_last(tensors[0])) if self.keeps_format else result, *statistics]
         elif compiling:
             outputs = self.forward_op(list(tensors), backend, **options)
         elif _observed(tensors):
@@ -188,7 +187,7 @@ class Operation:
                 if buffers is not None:
                     track(statistics, buffers, "cpu" if tracker == "cpu" else "reference")
         if moved:
-            torch._C._increment_version(moved)
+            _torch.increment_versions(moved)
         return outputs
 
     def _has_failed(self, backend: str) -> bool:
@@ -228,7 +227,7 @@ class Operation:
         return self.outputs(*tensors, **options) + saved
 
     def _below_autograd(self, tensors: Tensors, backend: str, options: Options) -> list[Tensor]:
-        with torch._C._AutoDispatchBelowAutograd():
+        with _torch.below_autograd():
             return self.forward_op(list(tensors), backend, **options)
 
     def _differentiable(self, tensors: Tensors, backend: str, **options: Any) -> list[Tensor]:
@@ -255,7 +254,7 @@ class Operation:
             except backends.KernelError as error:
                 backends.give_up(backend, self.name, error)
         # Inside a registered operator autograd is switched off, and the tensors may have lost their history.
-        with torch.no_grad(), torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
+        with torch.no_grad(), _torch.with_autograd():
             leaves = [t.detach().requires_grad_() if need else t for t, need in zip(tensors, needs, strict=True)]
             return iter(self._reference_gradients(grad, needs, leaves, options))
 
@@ -313,7 +312,7 @@ class _Function(torch.autograd.Function):
         tensors, extras = saved[: len(needs)], saved[len(needs) :]
         if list(map(Tensor.stride, extras)) != strides:  # a saved-tensor hook need keep only the values
             extras = [x.new_empty_strided(x.shape, own).copy_(x) for x, own in zip(extras, strides, strict=True)]
-        if torch.is_grad_enabled() or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(grad):
+        if torch.is_grad_enabled() or is_transformed() or _torch.is_batched_gradient(grad):
             grads = operation._reference_gradients(grad, needs, tensors, options)
         elif _observed((grad, *tensors)):
             operation._tell_flop_counters()

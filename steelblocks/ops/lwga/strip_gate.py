@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from steelblocks.layout import empty_map
+from steelblocks.layout import empty_map, empty_pixels
 from steelblocks.ops.norm_act import batch_norm
 from steelblocks.ops.operation import Operation
 
@@ -77,9 +77,7 @@ def reference(
 
 def empty_coarse(x: Tensor) -> Tensor:
     n, channels, height, width = x.shape
-    rows, columns = coarse_size(height), coarse_size(width)
-    strides = rows * columns * channels, 1, columns * channels, channels
-    return x.new_empty_strided((n, channels, rows, columns), strides, dtype=torch.float32)
+    return empty_pixels(x, n, channels, coarse_size(height), coarse_size(width), dtype=torch.float32)
 
 
 def empty_places_and_taps(x: Tensor) -> list[Tensor]:
