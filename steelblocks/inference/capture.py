@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from steelblocks import _torch
+from steelblocks.inference.decompositions import DECOMPOSITIONS
 from steelblocks.inference.graph import Memory, Uncapturable, Value, arguments_of, aten, value_of, written_by
 from steelblocks.inference.python_watch import PythonWatch
 from steelblocks.inference.snapshot import Snapshot
@@ -112,6 +113,10 @@ class _Tracer(_torch.DispatchMode):
         if packet not in _WHOLE and packet not in _UNTAGGED_READERS and _torch.is_composite(op):
             with self:
                 return _torch.decompose(op, *args, **kwargs)
+        if op in DECOMPOSITIONS:
+            with self:
+                if (result := DECOMPOSITIONS[op](*args, **kwargs)) is not NotImplemented:
+                    return result
         self.python.is_paused = True
         try:
             return self._run_and_note(op, args, kwargs)

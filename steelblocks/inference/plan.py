@@ -1,5 +1,6 @@
 """A captured call, rewritten, checked against the model, and ready to replay."""
 
+import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -112,7 +113,7 @@ class Plan:
     @torch.no_grad()
     def check(self, inputs: Sequence[Tensor], expected: Any) -> Any:
         """The plan's result, once it is seen to agree with the model's."""
-        with tuning():
+        with tuning() if calls.is_on_gpu(inputs[0]) else contextlib.nullcontext():
             results, witnesses = self._evaluate(inputs)
         results, leaves = self._deliver(results, inputs), _torch.tree_flatten(expected)[0]
         pairs = [(results[k], leaves[slot]) for k, slot in enumerate(self._slots) if self._is_checked[k]]

@@ -187,3 +187,15 @@ def random_network(seed):
 @pytest.mark.parametrize("seed", range(40))
 def test_random_networks(seed):
     assert lines_of(deployed_and_checked(random_network(seed), calls=3))
+
+
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
+def test_torchs_fused_transformer_is_taken_apart(options):
+    layer = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True, **options)
+    model = Model(lambda m, x: m.attention(*[m.layer(x)] * 3, need_weights=False)[0], layer=layer)
+    model.attention = nn.MultiheadAttention(16, 4, batch_first=True)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    assert (
+        sum(line.startswith("linear") for line in lines_of(deployed_and_checked(model, (2, 5, 16), train=False))) == 6
+    )
