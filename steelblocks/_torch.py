@@ -128,6 +128,11 @@ def is_every_module_watched() -> bool:
     return any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
 
 
+def uncompiled(module: nn.Module) -> Any:
+    """What `torch.compile` has wrapped, or the module itself."""
+    return module._orig_mod if "_orig_mod" in module._modules else module
+
+
 def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Calls a module past `intercept_calls`."""
     return module._call_impl(*args, **kwargs)

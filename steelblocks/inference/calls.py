@@ -49,7 +49,7 @@ def describe(module: nn.Module, args: Any, kwargs: Any) -> tuple[Hashable, list[
     for x in leaves:
         if type(x) in CONSTANTS:
             kinds.append((type(x), x))
-        elif type(x) is not Tensor or not _torch.is_ordinary_tensor(x) or x.numel() == 0:
+        elif type(x) is not Tensor or not _torch.is_ordinary_tensor(x) or x.numel() == 0 or vars(x):
             return None
         elif id(x) in tensors:
             kinds.append(list(tensors).index(id(x)))

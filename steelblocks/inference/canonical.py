@@ -167,7 +167,7 @@ class _Rules:
 _RULES: dict[Any, Callable[[_Rules, Node], None]] = {
     **dict.fromkeys((aten.conv2d, aten.convolution), _Rules.convolution),
     **dict.fromkeys((aten.clone, aten.contiguous, aten.detach, aten.alias), _Rules.copy),
-    **dict.fromkeys((aten.view, aten._unsafe_view), _Rules.view),
+    **dict.fromkeys((aten.view, aten._unsafe_view, aten._reshape_alias), _Rules.view),
     **dict.fromkeys((*_ACTIVATIONS, aten.hardtanh, aten.clamp, aten.gelu), _Rules.activation),
     aten.linear: _Rules.linear,
     aten.batch_norm: _Rules.batch_norm,

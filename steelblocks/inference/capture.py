@@ -18,7 +18,7 @@ from steelblocks.inference.decompositions import DECOMPOSITIONS
 from steelblocks.inference.graph import Memory, Uncapturable, Value, arguments_of, aten, value_of, written_by
 from steelblocks.inference.python_watch import PythonWatch
 from steelblocks.inference.snapshot import Snapshot
-from steelblocks.ops.operation import OPERATIONS
+from steelblocks.ops.operation import OPERATIONS, needs_grad
 
 # What may go into a call, or come out of it, beside tensors.
 CONSTANTS = (type(None), bool, int, float, str)
@@ -32,7 +32,10 @@ _WHOLE = {
     *(aten.reshape, aten.flatten, aten.contiguous, aten.to, aten.type_as),
 }
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_UNTAGGED_READERS = {aten.tensor_split, aten._pack_padded_sequence}
+_UNTAGGED_READERS = {
+    *(aten.tensor_split.tensor_indices_or_sections, aten._pack_padded_sequence.default),
+    *(aten._pad_packed_sequence.default, aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data),
+}
 _RESHAPES_IN_PLACE = {aten.squeeze_, aten.unsqueeze_, aten.transpose_, aten.t_, aten.detach_}
 _SELECTIONS = {aten.topk, aten.sort, aten.argmax, aten.argmin, aten.max, aten.min, aten.kthvalue, aten.median}
 
@@ -49,7 +52,7 @@ class Captured(NamedTuple):
 def _reads_values(op: Any, args: Sequence[Any], result: Any) -> bool:
     if op is aten.index.Tensor:  # tagged as dynamic, which it is only for masks
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
-    if _READS_VALUES.intersection(op.tags) or op.overloadpacket in _UNTAGGED_READERS:
+    if _READS_VALUES.intersection(op.tags) or op in _UNTAGGED_READERS:
         return True
     results = result if isinstance(result, tuple | list) else [result]
     return result is None or not all(x is None or isinstance(x, Tensor) for x in results)
@@ -62,6 +65,7 @@ class _Tracer(_torch.DispatchMode):
         super().__init__()
         self.graph, self.snapshot, self.device = Graph(), snapshot, inputs[0].device
         self.refusal: Uncapturable | None = None
+        self.lost_gradients = False
         self.selected_from: dict[Node, Tensor] = {}
         self.python = PythonWatch(snapshot, self.refuse, self.read_on_host)
         self._nodes: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
@@ -108,9 +112,11 @@ class _Tracer(_torch.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, packet = kwargs or {}, op.overloadpacket
+        if torch.is_grad_enabled():
+            self.lost_gradients |= needs_grad(*(x for x in _torch.tree_flatten(args)[0] if isinstance(x, Tensor)))
         if self.refusal is not None or op.namespace == "profiler":
             return op(*args, **kwargs)
-        if packet not in _WHOLE and packet not in _UNTAGGED_READERS and _torch.is_composite(op):
+        if packet not in _WHOLE and op not in _UNTAGGED_READERS and _torch.is_composite(op):
             with self:
                 return _torch.decompose(op, *args, **kwargs)
         if op in DECOMPOSITIONS:
@@ -120,6 +126,9 @@ class _Tracer(_torch.DispatchMode):
         self.python.is_paused = True
         try:
             return self._run_and_note(op, args, kwargs)
+        except Exception:
+            self.refuse(Uncapturable(f"it goes on after an error in {op}", final=False))
+            raise
         finally:
             self.python.is_paused = False
 
@@ -135,6 +144,8 @@ class _Tracer(_torch.DispatchMode):
         else:
             result = op(*args, **kwargs)
         try:
+            if written_by(node):
+                map_aggregate((args, kwargs), self.node_of)  # which refuses an `out` that has been resized
             self._note_result(node, op, args, result)
         except Uncapturable as refusal:
             self.refuse(refusal)
@@ -190,6 +201,8 @@ class _Tracer(_torch.DispatchMode):
         for leaf in leaves:
             if not isinstance(leaf, (Tensor, *CONSTANTS)):
                 raise Uncapturable(f"it returns a {type(leaf).__name__}, which cannot be made again")
+            if type(leaf) is Tensor and vars(leaf):
+                raise Uncapturable("it returns a tensor that has attributes")
             if isinstance(leaf, Tensor) and value_of(self.node_of(leaf)).memory.owner == "caller":
                 raise Uncapturable("it returns an argument, or a view of one")
         self.graph.output([self.node_of(leaf) for leaf in leaves])
@@ -203,9 +216,16 @@ def capture(
     tracer = _Tracer(inputs, snapshot)
     with _torch.below_autograd(), tracer, tracer.python:  # autograd would take the composite operators apart
         result = run()
+    # In these two cases the tracer has changed what the model computes.
+    if tracer.lost_gradients:
+        return run(), Uncapturable("it uses a tensor that needs a gradient")
+    if tracer.python.saw_autocast:
+        return run(), Uncapturable("it switches autocast on")
     try:
         if tracer.refusal is not None:
             raise tracer.refusal
+        if any(map(snapshot.leads_to, inputs)):  # the graph could not tell the two uses apart
+            raise Uncapturable("it also holds one of its arguments", final=False)
         structure = tracer.finish(result)
         if not snapshot.holds():
             raise Uncapturable("it changes an attribute, an argument or a variable outside it", final=False)

@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from steelblocks import _torch
 from steelblocks.inference.planner import Planner
 from steelblocks.inference.precision import call_in_half, store_in_half
 from steelblocks.nn.deform_conv import accelerate
@@ -21,6 +23,9 @@ class Deployed(nn.Module):
     _original: Any
     _computes_in_half = False
     _own_forward: Any = None
+
+    def __init_subclass__(cls) -> None:
+        """Keeps the original's from running, which may register the class or ask for arguments."""
 
     @functools.cached_property
     def _planner(self) -> Planner:
@@ -46,7 +51,8 @@ class Deployed(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         make, arguments, *rest = super().__reduce_ex__(max(protocol, 2))
-        return (_blank, (self._original,), *rest) if make is copyreg.__newobj__ else (make, arguments, *rest)  # type: ignore[attr-defined]
+        is_standard = make is vars(copyreg)["__newobj__"]
+        return (_blank, (self._original,), *rest) if is_standard else (make, arguments, *rest)
 
 
 def _deployed_class(original: Any) -> Any:
@@ -56,17 +62,29 @@ def _deployed_class(original: Any) -> Any:
             return self._as_written(*args, **kwargs)
         return self._planner(self, Deployed._as_written, args, kwargs)
 
-    return type(original)(original.__name__, (Deployed, original), {"_original": original, "forward": forward})
+    members = {"_original": original, "forward": forward, "__module__": original.__module__}
+    if issubclass(original, torch.fx.GraphModule):  # whose own way builds a class from its first base
+        members["__deepcopy__"] = _copy_attributes
+    return type(original)(original.__name__, (Deployed, original), members)
+
+
+def _copy_attributes(self: Deployed, memo: dict[int, Any]) -> Deployed:
+    twin = memo[id(self)] = object.__new__(type(self))
+    vars(twin).update(copy.deepcopy(vars(self), memo))
+    return twin
 
 
 def _blank(original: Any) -> Deployed:
     return object.__new__(_deployed_class(original))
 
 
-def _copy(model: Model) -> Model:
+class _WithoutHistory(TorchFunctionMode):
     """`copy.deepcopy` alone refuses a tensor that has a history, such as a pruned weight or a kept activation."""
-    kept = [x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor) and not x.is_leaf]
-    return copy.deepcopy(model, {id(x): x.detach().clone() for x in kept})
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
 
 
 @torch.inference_mode(False)  # or torch would not count changes to the copy's weights
@@ -80,13 +98,15 @@ def deploy(model: Model, half: bool | None = None) -> Model:
     Args:
         half: Computes an fp32 model in fp16, casting inputs to it and outputs back to fp32. By default, on a GPU.
     """
-    deployed: Any = accelerate(_copy(model))
+    with _WithoutHistory():
+        deployed: Any = copy.deepcopy(_torch.uncompiled(model))
+    accelerate(deployed)
     deployed.eval()  # not chained: some models' `train` returns nothing
     parameters = list(deployed.parameters())
     for parameter in parameters:
-        parameter.requires_grad_(False)
-    if isinstance(deployed, torch.jit.ScriptModule):
-        return deployed  # type: ignore[return-value]
+        parameter.requires_grad = False
+    if isinstance(model, torch.jit.ScriptModule):
+        return deployed
     if "forward" in vars(deployed):  # which would hide that of any class
         deployed._own_forward = vars(deployed).pop("forward")
     if not isinstance(deployed, Deployed):

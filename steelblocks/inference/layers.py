@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from steelblocks.inference.graph import Uncapturable
 from steelblocks.ops import conv, norm_act
 from steelblocks.ops.activation import ACTIVATIONS
 from steelblocks.ops.folding import Filters, Terms
@@ -73,9 +74,11 @@ def rescaled(filters: Filters, how: str, operand: Tensor | float) -> Filters:
     weight, apply = _widened(filters.weight), getattr(torch, how)
     bias = weight.new_zeros(len(weight)) if filters.bias is None else _widened(filters.bias)
     operand = torch.as_tensor(operand, dtype=weight.dtype, device=weight.device).flatten()
-    return Filters(
-        apply(weight, operand[:, None, None, None]) if how in ("mul", "div") else weight, apply(bias, operand)
-    )
+    if how in ("mul", "div"):
+        weight = apply(weight, operand[:, None, None, None])
+        if not weight.isfinite().all():  # its products would sum to NaN, where the model gives infinity
+            raise Uncapturable("it scales a layer's result by infinity")
+    return Filters(weight, apply(bias, operand))
 
 
 def merged(filters: Filters, other: Filters, corner: Sequence[int]) -> Filters:

@@ -11,6 +11,12 @@ from torch.fx import Graph, Node
 from steelblocks import _torch
 from steelblocks.inference.graph import Memory, Uncapturable, add_before, aten, packet_of, value_of, written_by
 
+# Out of place, these give booleans.
+_TESTS = {
+    *(aten.eq_, aten.ne_, aten.lt_, aten.le_, aten.gt_, aten.ge_),
+    *(aten.logical_and_, aten.logical_or_, aten.logical_xor_, aten.logical_not_),
+}
+
 
 def _copy(x: Tensor, stride: Sequence[int]) -> Tensor:
     return x.new_empty_strided(x.shape, stride).copy_(x)
@@ -32,7 +38,8 @@ def _make_out_of_place(node: Node, groups: dict[Memory, list[Node]], order: dict
     earlier = [other for other in groups[value.memory] if order[other] < place]
     if any(order[user] > place for other in earlier for user in other.users):
         return
-    if any(value_of(x).dtype != value.dtype for x in node.all_input_nodes):  # the result could be promoted
+    is_mixed = any(value_of(x).dtype != value.dtype for x in node.all_input_nodes)
+    if is_mixed or not value.dtype.is_floating_point or packet_of(node) in _TESTS:  # the dtype could change
         return
     fresh = dataclasses.replace(value.memory)
     node.target = variant

@@ -23,6 +23,10 @@ from steelblocks.ops.tuning import tuning
 Replay = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
+class PlanError(Exception):
+    """A plan raised an error, which the model may raise too, or handle."""
+
+
 def agrees(actual: Tensor, expected: Tensor) -> bool:
     """Loose enough for the odd maximum that rounding moves, and far tighter than any operator that was missed."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
@@ -151,16 +155,22 @@ class Plan:
         return results
 
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
-        """One thread at a time uses a replay's buffers. On a GPU the others wait, which takes microseconds."""
+        try:
+            results = self._serve(inputs)
+        except Exception as error:
+            raise PlanError(f"its plan failed with {type(error).__name__}: {error}") from error
         self.calls += 1
-        if (self._replay is not None or not self._is_recorded) and self._lock.acquire(
-            blocking=calls.is_on_gpu(inputs[0])
-        ):
+        return self.result_of(results)
+
+    def _serve(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """One thread at a time uses a replay's buffers. On a GPU the others wait, which takes microseconds."""
+        is_needed = self._replay is not None or not self._is_recorded
+        if is_needed and self._lock.acquire(blocking=calls.is_on_gpu(inputs[0])):
             try:
                 if self._replay is not None:
-                    return self.result_of(self._replay(inputs))
+                    return self._replay(inputs)
                 if not self._is_recorded:
-                    return self.result_of(self._record(inputs))
+                    return self._record(inputs)
             finally:
                 self._lock.release()
-        return self.result_of(self.run(inputs))
+        return self.run(inputs)

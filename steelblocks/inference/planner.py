@@ -16,7 +16,7 @@ from steelblocks.inference import calls, program
 from steelblocks.inference.capture import capture
 from steelblocks.inference.constants import Cache
 from steelblocks.inference.graph import Uncapturable
-from steelblocks.inference.plan import Plan
+from steelblocks.inference.plan import Plan, PlanError
 from steelblocks.inference.python_watch import PythonWatch
 from steelblocks.inference.snapshot import Snapshot
 from steelblocks.ops.operation import needs_grad
@@ -33,6 +33,8 @@ def _obstacle(module: nn.Module, has_own_hooks: bool = True) -> str:
         return "is in training mode"
     if isinstance(module, torch.jit.ScriptModule):
         return "is TorchScript, whose state cannot be seen"
+    if _torch.uncompiled(module) is not module:
+        return "is compiled by torch.compile"
     return "has a hook" if has_own_hooks and any(_torch.forward_hooks(module)) else ""
 
 
@@ -43,7 +45,7 @@ def _is_blocked(reference: weakref.ref[nn.Module]) -> bool:
 def _parts_of(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The nearest descendants that can be called, and are more than one layer."""
     for name, child in module.named_children():
-        if isinstance(child, torch.jit.ScriptModule):
+        if isinstance(child, torch.jit.ScriptModule) or _torch.uncompiled(child) is not child:
             continue
         if type(child).forward is nn.Module.forward:
             yield from _parts_of(child, f"{prefix}{name}.")
@@ -51,11 +53,20 @@ def _parts_of(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mod
             yield prefix + name, child
 
 
-def _call_part(planner: "Planner", reference: weakref.ref[Any], *args: Any, **kwargs: Any) -> Any:
-    part: Any = reference()
-    if torch.compiler.is_compiling():
-        return _torch.call_with_hooks(part, *args, **kwargs)
-    return planner(part, _torch.call_with_hooks, args, kwargs)
+class _PartCall:
+    """Takes the calls of one part. A copy of the part, however it is made, gets None in its place."""
+
+    def __init__(self, planner: "Planner", part: nn.Module) -> None:
+        self._planner, self._part = planner, weakref.ref(part)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        part: Any = self._part()
+        if torch.compiler.is_compiling():
+            return _torch.call_with_hooks(part, *args, **kwargs)
+        return self._planner(part, _torch.call_with_hooks, args, kwargs)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
 
 
 class Planner:
@@ -77,13 +88,18 @@ class Planner:
         self.parts: dict[str, tuple[nn.Module, Planner]] | None = None
         self._is_still_blocked: Callable[[], object] | None = None
 
+    def __reduce__(self) -> Any:
+        """For a module that copies or pickles its attributes in its own way."""
+        return Planner, (self._runs_hooks,)
+
     def split(self, module: nn.Module, reason: str, is_still_blocked: Callable[[], object] | None = None) -> None:
         self.clear()
         self.reason, self._is_still_blocked, self.parts = reason, is_still_blocked, {}
         for name, part in _parts_of(module):
             planner = Planner(runs_hooks=True)
-            if _torch.intercept_calls(part, functools.partial(_call_part, planner, weakref.ref(part))):
+            if _torch.intercept_calls(part, _PartCall(planner, part)):
                 self.parts[name] = part, planner
+                planner.split(part, "it is not called itself", lambda: False)  # as a Sequential that a loop goes over
 
     def clear(self) -> None:
         with self._lock:
@@ -118,7 +134,18 @@ class Planner:
         call = None if self.parts is not None or module.training else calls.describe(module, args, kwargs)
         if call is None:
             return forward(module, *args, **kwargs)
-        key, tensors = call
+        run = functools.partial(forward, module, *args, **kwargs)
+        try:
+            return self._serve(module, run, *call)
+        except PlanError as error:
+            failure = Uncapturable(str(error), final=False)
+        result = run()
+        with self._lock:
+            self._drop_stale()
+            self._fail(module, failure, call[1][0])
+        return result
+
+    def _serve(self, module: nn.Module, run: functools.partial[Any], key: Hashable, tensors: Sequence[Tensor]) -> Any:
         with self._lock:
             plan = self.plans.get(key)
             if plan is not None and torch.is_grad_enabled() and needs_grad(*plan.snapshot.tensors):
@@ -140,8 +167,8 @@ class Planner:
                     self._drop_stale()
                     plan = None
             if key not in self.plans and self.parts is None and self._is_due(key) and self._can_plan(module):
-                return self._plan(module, functools.partial(forward, module, *args, **kwargs), key, tensors)
-        return forward(module, *args, **kwargs) if plan is None else plan(tensors)
+                return self._plan(module, run, key, tensors)
+        return run() if plan is None else plan(tensors)
 
     def _trim(self) -> None:
         while len(self.plans) > MAX_PLANS or sum(plan.nbytes for plan in self.plans.values()) > program.MAX_BYTES:
@@ -170,9 +197,6 @@ class Planner:
             self._fail(module, error, tensors[0])
             return result
         try:
-            if torch.is_grad_enabled() and needs_grad(*snapshot.tensors):
-                result = run()  # the capture kept no gradients
-                raise Uncapturable("it uses a tensor that needs a gradient")
             if isinstance(captured, Uncapturable):
                 raise captured
             leaves, structure = _torch.tree_flatten((run.args[1:], run.keywords))
@@ -181,7 +205,7 @@ class Planner:
             names = {id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())}
             plan = Plan(captured, self._cache, names)
             result = plan.check(tensors, result)
-        except (Uncapturable, RuntimeError) as error:
+        except Exception as error:
             self._fail(module, error, tensors[0])
         else:
             self._failures, self.plans[key] = 0, plan

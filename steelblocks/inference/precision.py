@@ -21,6 +21,21 @@ def store_in_half(model: nn.Module) -> None:
 
 
 def call_in_half(forward: Callable[..., Any], model: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Inputs get the dtype that the weights have now. BatchNorm's, which have one dimension, stay in fp32."""
-    args, kwargs = _cast((args, kwargs), next((p.dtype for p in model.parameters() if p.dim() > 1), torch.float16))
-    return _cast(forward(*args, **kwargs), torch.float32)
+    """Inputs get the dtype that the weights have now. BatchNorm's, which have one dimension, stay in fp32.
+
+    A model that mixes in fp32 tensors of its own making is refused by torch, and from then on runs under autocast.
+    """
+    weight = next((p for p in model.parameters() if p.dim() > 1), None)
+    args, kwargs = _cast((args, kwargs), torch.float16 if weight is None else weight.dtype)
+    is_half = weight is not None and weight.dtype.itemsize == 2
+    if not (is_half and "_needs_autocast" in vars(model)):
+        try:
+            return _cast(forward(*args, **kwargs), torch.float32)
+        except RuntimeError:
+            if not is_half:
+                raise
+    assert weight is not None
+    with torch.autocast(weight.device.type, weight.dtype):
+        result = forward(*args, **kwargs)
+    vars(model)["_needs_autocast"] = True
+    return _cast(result, torch.float32)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from steelblocks.inference.graph import Uncapturable
@@ -23,6 +24,7 @@ class PythonWatch:
     ) -> None:
         self.snapshot, self.refuse, self.read_on_host = snapshot, refuse, read_on_host
         self.is_paused = False  # inside an operator
+        self.saw_autocast = False
         self._seen: set[CodeType] = set()
 
     @staticmethod
@@ -42,11 +44,13 @@ class PythonWatch:
             return
         if event == "c_call":
             self._vet(function)
+        elif event == "c_return" and function is torch.set_autocast_enabled:
+            self.saw_autocast |= any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
         elif event == "call" and frame.f_code not in self._seen:
             self._seen.add(frame.f_code)
             if not is_library(frame.f_globals.get("__name__")):
                 try:
-                    self.snapshot.watch_names(frame.f_globals, frame.f_code.co_names)
+                    self.snapshot.watch_code(frame.f_code, frame.f_globals)
                 except Uncapturable as refusal:
                     self.refuse(refusal)
 

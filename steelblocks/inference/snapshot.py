@@ -1,13 +1,17 @@
 """All that a plan assumes of a model, in a form that is quick to check before each call."""
 
-import argparse
+import dis
 import functools
 import itertools
 import operator
 import sys
-from collections import deque
-from collections.abc import Iterator, Sequence
-from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+import threading
+import types
+import weakref
+from argparse import Namespace
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -21,6 +25,7 @@ MAX_EXTRA_ENTRIES = 20_000  # beyond the modules' own; a check of these takes ab
 
 _LIBRARIES = {"torch", "steelblocks", "numpy", *sys.stdlib_module_names} - {"__main__"}
 _IMMUTABLE = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
+_RECORDS = types.SimpleNamespace, Namespace, UserDict, UserList, ChainMap  # of the libraries, and filled by users
 
 
 def is_library(module: str | None) -> bool:
@@ -37,15 +42,22 @@ def _is_same(old: Any, new: Any) -> bool:
     return type(old) in _IMMUTABLE and old == new
 
 
+def _contents(cell: types.CellType) -> Any:
+    return None if cell == types.CellType() else cell.cell_contents
+
+
+def _slot(owner: Any, slot: Any) -> Any:
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return None
+
+
 class _Variables:
-    """Some of the names of a Python module, or the variables of a closure, as a live collection of their values."""
+    """Global variables, slots or the cells of a closure, as a live collection of their values."""
 
-    def __init__(self, namespace: dict[str, Any] | None, keys: Sequence[Any]) -> None:
-        self.read, self.keys = self._contents if namespace is None else namespace.get, keys
-
-    @staticmethod
-    def _contents(cell: CellType) -> Any:
-        return None if cell == CellType() else cell.cell_contents
+    def __init__(self, read: Callable[[Any], Any], keys: Sequence[Any]) -> None:
+        self.read, self.keys = read, keys
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -82,6 +94,7 @@ class Snapshot:
         self._seen[id(module)] = None  # it owns the snapshot, which must not keep it alive
         self._seen.update({} if runs_hooks else {id(table): table for table in _torch.forward_hooks(module)})
         self._follow(self._members(module))
+        self._held = [x for x in self._seen.values() if isinstance(x, types.ModuleType)]
         self._parts = list(module.modules())[1:]
         self._classes = list(map(type, self._parts))
 
@@ -101,9 +114,9 @@ class Snapshot:
     def _follow(self, pending: list[Any]) -> None:
         while pending:
             x = pending.pop()
-            if type(x) not in _IMMUTABLE and id(x) not in self._seen and not isinstance(x, Tensor):
+            if type(x) not in _IMMUTABLE and id(x) not in self._seen:
                 self._seen[id(x)] = x
-                pending += self._members(x)
+                pending += () if isinstance(x, Tensor) else self._members(x)
             if len(self._values) > self._spare:
                 raise Uncapturable("it holds too many Python objects to check in each call")
 
@@ -112,42 +125,63 @@ class Snapshot:
             self._spare += 64
             self._add_dict(vars(x))
             return [type(x), *(value for name, value in vars(x).items() if name not in _torch.UNUSED_IN_FORWARD)]
+        if isinstance(x, type):
+            return () if is_library(x.__module__) else [*self._add(vars(x).values()), *x.__bases__]
+        if isinstance(x, Iterator | threading.local | ContextVar) or type(x).__module__.startswith("numpy.random"):
+            raise Uncapturable(f"it holds a {type(x).__name__}, whose state cannot be seen")
+        if isinstance(x, types.ModuleType) or (is_library(type(x).__module__) and not isinstance(x, _RECORDS)):
+            return self._items(x)
+        entries = (entry for kind in type(x).__mro__ if "__slots__" in vars(kind) for entry in vars(kind).values())
+        slots = [entry for entry in entries if isinstance(entry, types.MemberDescriptorType)]
+        return [type(x), getattr(x, "__dict__", None), *self._items(x), *self._read(functools.partial(_slot, x), slots)]
+
+    def _items(self, x: Any) -> Any:
+        """What an object leads to by way of a built-in type."""
         if isinstance(x, dict):
             return self._add_dict(x)
         if isinstance(x, list | set | deque | bytearray):
             return self._add(x)
         if isinstance(x, tuple | frozenset):
             return x
-        if isinstance(x, type):
-            return () if is_library(x.__module__) else [*self._add(MappingProxyType(vars(x)).values()), *x.__bases__]
-        if isinstance(x, FunctionType):
-            cells = () if is_library(x.__globals__.get("__name__")) else x.__closure__ or ()
-            return [*(self._add(_Variables(None, cells)) if cells else ()), getattr(x, "__wrapped__", None)]
-        if isinstance(x, MethodType):
-            return x.__self__, x.__func__
+        if isinstance(x, types.FunctionType):
+            if is_library(x.__globals__.get("__name__")):
+                return [getattr(x, "__wrapped__", None)]
+            return [vars(x), x.__defaults__, x.__kwdefaults__, *self._read(_contents, x.__closure__ or ())]
+        if isinstance(x, types.MethodType | types.BuiltinMethodType):
+            return x.__self__, getattr(x, "__func__", None)
         if isinstance(x, functools.partial):
             return x.func, x.args, x.keywords
+        if isinstance(x, weakref.ref):
+            return [x()]
         if isinstance(x, np.ndarray):
             self._spare -= x.nbytes // 256
             self._arrays.append((x, x.tobytes()))
-        elif isinstance(x, Iterator) or type(x).__module__.startswith("numpy.random"):
-            raise Uncapturable(f"it holds a {type(x).__name__}, whose state cannot be seen")
-        elif isinstance(x, SimpleNamespace | argparse.Namespace) or not is_library(type(x).__module__):
-            return type(x), getattr(x, "__dict__", None)
         return ()
 
-    def watch_names(self, namespace: dict[str, Any], names: Sequence[str]) -> None:
-        """The global variables that some code names, and through a Python module among them, its attributes."""
-        fresh = [name for name in names if name in namespace and (id(namespace), name) not in self._seen]
+    def _read(self, read: Callable[[Any], Any], keys: Sequence[Any]) -> list[Any]:
+        return list(self._add(_Variables(read, keys))) if keys else []
+
+    def _watch_variables(self, namespace: dict[str, Any], names: Sequence[str]) -> list[Any]:
+        fresh = [name for name in names if (id(namespace), name) not in self._seen]
         self._seen.update(dict.fromkeys(((id(namespace), name) for name in fresh), namespace))
-        if fresh:
-            self._follow(list(self._add(_Variables(namespace, fresh))))
-        for module in (namespace[name] for name in names if isinstance(namespace.get(name), ModuleType)):
-            if module.__name__ == "numpy.random" or (module is np and "random" in names):
-                raise Uncapturable("it draws random numbers, with NumPy")
-            if not is_library(module.__name__) and (key := (id(module), id(names))) not in self._seen:
-                self._seen[key] = names
-                self.watch_names(vars(module), names)
+        self._follow(self._read(namespace.get, fresh))
+        return list(map(namespace.get, names))
+
+    def watch_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        """The global variables that it uses, and what it may name in any Python module that it can reach."""
+        used = dict.fromkeys(step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
+        names, visited = code.co_names, set()
+        pending = [*self._watch_variables(namespace, list(used)), *self._held, *map(sys.modules.get, names)]
+        while pending:
+            if isinstance(module := pending.pop(), types.ModuleType) and module not in visited:
+                visited.add(module)
+                if module.__name__ == "numpy.random" or (module is np and "random" in names):
+                    raise Uncapturable("it draws random numbers, with NumPy")
+                if not is_library(module.__name__):
+                    pending += self._watch_variables(vars(module), [name for name in names if name in vars(module)])
+
+    def leads_to(self, x: Tensor) -> bool:
+        return id(x) in self._seen
 
     def watch_tensor(self, x: Tensor) -> None:
         self.tensors.append(x)
