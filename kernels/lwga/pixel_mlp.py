@@ -155,7 +155,7 @@ def backward(
 
     wanted = layers.bias, layers.weight, layers.reduce, layers.expand
     flags = needed.bias, needed.weight, needed.reduce, needed.expand
-    grads = [x.new_empty(x.shape) if need else None for x, need in zip(wanted, flags, strict=True)]
+    grads: list[Any] = [x.new_empty(x.shape) if need else None for x, need in zip(wanted, flags, strict=True)]
     if any(flags):
         sum_parts_into(partials, [x.numel() if grad is None else grad for x, grad in zip(wanted, grads, strict=True)])
     grad_bias, grad_weight, grad_reduce, grad_expand = grads
