@@ -4,6 +4,7 @@ With x̂ the normalised input and g the gradient of the output, the weight's gra
 batch statistics the input's is scale · (g − mean(g) − x̂ · mean(g·x̂)), and otherwise scale · g.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from steelblocks.ops.track import Running
 
+from .shapes import require_shape
 from .statistics import Statistics, merge_moments
 from .tiles import load_row
 
@@ -53,6 +55,12 @@ def norm_of(
         return Norm(weight.contiguous(), bias.contiguous(), mean, variance, float(eps))
     moved = running.mean, running.variance, running.batches, running.momentum
     return Norm(weight.contiguous(), bias.contiguous(), mean, variance, float(eps), *moved)
+
+
+def require_channels(channels: int, *norms: Sequence[Any]) -> None:
+    """Each norm is a `Norm`, or any other run of its fields."""
+    vectors = [item for norm in norms for item in norm if isinstance(item, Tensor) and item.is_floating_point()]
+    require_shape("a BatchNorm's weights and statistics", (channels,), *vectors)
 
 
 @triton.jit

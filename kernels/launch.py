@@ -102,7 +102,7 @@ _plans: dict[Hashable, Any] = {}
 
 def planned(make: Callable[..., Plan], tensors: Iterable[Tensor | None], settings: Hashable, *args: Any) -> Plan:
     """`make(*args)`, kept for the next call with these settings and tensors of these kinds. It must hold no tensor."""
-    key = make, settings, *[t if t is None else (t.dtype, t.stride(), t.data_ptr() % 16) for t in tensors]
+    key = make, settings, *[t if t is None else (t.dtype, t.numel(), t.stride(), t.data_ptr() % 16) for t in tensors]
     if (plan := _plans.get(key)) is None:
         if len(_plans) >= MAX_PLANS:
             _plans.clear()

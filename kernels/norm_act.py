@@ -18,9 +18,10 @@ from steelblocks.ops.activation import ACTIVATION_CODES
 from steelblocks.ops.norm_act import branches_of
 from steelblocks.ops.track import Running
 
-from .batch_norm import Norm
+from .batch_norm import Norm, require_channels
 from .launch import Launch, planned, processors
 from .norm_act_passes import Grads, norm_act_backward, norm_act_forward, norm_act_moments, norm_act_sums
+from .shapes import require_shape
 from .tiles import View, has_even_rows, tile_maps
 
 _new: Any = tuple.__new__  # makes a named tuple in a third of its constructor's time
@@ -53,7 +54,9 @@ class _Plan:
 
 
 class _Forward(_Plan):
-    def __init__(self, tensors: Sequence[Any], activation: str) -> None:
+    def __init__(self, tensors: Sequence[Any], tracked: Sequence[Any], activation: str) -> None:
+        require_shape("each branch's map, and the skip,", tensors[0].shape, *tensors[::5])
+        require_channels(tensors[0].shape[1], *[branch[1:] for branch in branches_of(tensors)], *tracked)
         result = empty_map(tensors[0], *tensors[0].shape)
         super().__init__(tensors, (result, tensors[-1], *tensors[:-1:5]), 16)
         self.result, self.statistics = (result.shape, result.stride()), _dense(self.branches, 2, self.channels)
@@ -86,7 +89,7 @@ def forward(
     tracked = [buffers[:4] if buffers else _UNTRACKED for buffers in running] or [_UNTRACKED] * len(eps)
     for buffers in tracked:
         described += buffers[:3]
-    plan = planned(_Forward, described, (first.shape, first.device, activation), tensors, activation)
+    plan = planned(_Forward, described, (first.shape, first.device, activation), tensors, tracked, activation)
     if plan.needs_copies:
         return forward(*map(_readable, tensors), eps=eps, activation=activation, running=running)
     result_strides, skip_strides, *strides = plan.strides

@@ -16,9 +16,10 @@ from steelblocks.layout import empty_pixels
 from steelblocks.ops.lwga.pixel_mlp import Layers, parts_and_layers
 from steelblocks.ops.track import Running
 
-from ..batch_norm import Norm, norm_of
+from ..batch_norm import Norm, norm_of, require_channels
 from ..dot import conv_precision
 from ..launch import block_size, cdiv, processors
+from ..shapes import require_shape
 from ..statistics import empty_moments, finish_moments, sum_parts_into
 from ..tiles import Tile, Tiling, flat_view
 from .pixel_mlp_backward import mlp_backward
@@ -57,7 +58,7 @@ class _Call:
         if len(parts) > 1:
             parts = [x.contiguous(memory_format=torch.channels_last) for x in parts]
         self.parts, self.pixels = tuple(map(flat_view, parts)), first.numel() // first.shape[1]
-        self.hidden, self.channels = layers.expand.shape[:2]
+        self.hidden, self.channels = layers.expand.shape[0], len(parts) * first.shape[1]
         blocks = _blocks(self.channels, self.hidden, first.element_size() == 4, conv_precision(), backward)
         self.sizes, self.options = (
             (blocks.tile, blocks.network),
@@ -105,6 +106,9 @@ def forward(
 ) -> list[Tensor]:
     parts, layers = parts_and_layers(tensors)
     call, logits, out_norm = _Call(parts, layers, backward=False), None, None
+    require_shape("each part of the MLP's input", parts[0].shape, *parts[1:])
+    require_shape("the MLP's first weight", (call.hidden, call.channels, 1, 1), layers.expand)
+    require_shape("the MLP's second weight", (call.channels, call.hidden, 1, 1), layers.reduce)
     if layers.mean is None:
         statistics, unwritten = call.batch_statistics(), None
         norm = norm_of(layers.weight, layers.bias, statistics[0], statistics[1], eps, running[0])
@@ -112,8 +116,10 @@ def forward(
     else:
         statistics = unwritten = call.first.new_empty((2, call.hidden), dtype=torch.float32)
         norm = norm_of(layers.weight, layers.bias, layers.mean, layers.variance, eps)
+    require_channels(call.hidden, norm)
     if layers.skip is not None:
         out_norm = norm_of(layers.out_weight, layers.out_bias, layers.out_mean, layers.out_variance, out_eps)
+        require_channels(call.channels, out_norm)
     result = call.result(norm, unwritten, layers.skip, out_norm, logits, gated)
     return [result, statistics] if logits is None else [result, statistics, logits]
 

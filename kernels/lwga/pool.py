@@ -17,6 +17,7 @@ from steelblocks.ops.lwga.pool import pooled_size
 
 from ..launch import cdiv, kernel
 from ..neighbours import dense, load_near, spot_at, store_near
+from ..shapes import require_shape
 from ..tiles import flat_view, load, site_of, store, tiling_over
 
 _LOWEST = tl.constexpr(-float("inf"))
@@ -125,6 +126,7 @@ def read_at_maxima(x: Tensor, source: Tensor | None) -> Tensor:
 
 def add_at_maxima(x: Tensor, values: Tensor, onto_input: bool) -> Tensor:
     n, channels, height, width = x.shape
+    require_shape("the pooled map", (n, channels, pooled_size(height), pooled_size(width)), values)
     result, tiling = empty_pixels(x, *x.shape), tiling_over(n, channels, cdiv(height, 2) * cdiv(width, 2))
     _add_at_maxima[tiling.grid](flat_view(x), flat_view(values), result, height, width, tiling.tile, onto_input)
     return result

@@ -21,9 +21,10 @@ from steelblocks.ops.lwga import strip_gate
 from steelblocks.ops.track import Running
 
 from ..activation import SIGMOID, derivative, sigmoid
-from ..batch_norm import find_statistics, norm_of, normalise, record_statistics, saved_terms, terms_of
+from ..batch_norm import find_statistics, norm_of, normalise, record_statistics, require_channels, saved_terms, terms_of
 from ..launch import Launch, cdiv, kernel, planned, processors
 from ..neighbours import dense, load_near, mask_near, pointers_near, spot_at, store_near, valid_near
+from ..shapes import require_shape
 from ..statistics import add_distances, empty_moments, merge_sums, start_distances, store_moments
 from ..stencil import band_tiles, band_tiling, bands_of, correlate, stencil_of, sum_tap_grads
 from ..tiles import Site, flat_view, load, program_share, site_of, store, tiles_in, tiling_over, zeros_over
@@ -398,6 +399,8 @@ def forward(
     running: Sequence[Running | None] = (None,),
 ) -> list[Tensor]:
     input, strips, norm = flat_view(x), strips.contiguous(), norm_of(weight, bias, mean, variance, eps, running[0])
+    require_shape("the strips", (x.shape[1], strip_gate.STRIPS, strip_gate.STRIP_WEIGHTS), strips)
+    require_channels(x.shape[1], norm)
     described = [input.pointer, strips, *[item if isinstance(item, Tensor) else None for item in norm]]
     plan = planned(_Plan, described, (x.shape, x.device), x)
     result, statistics = empty_pixels(x, *x.shape), x.new_empty((1, 2, x.shape[1]), dtype=torch.float32)

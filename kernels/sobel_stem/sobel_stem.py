@@ -17,10 +17,11 @@ from steelblocks.layout import empty_map, is_channels_last
 from steelblocks.ops.sobel_stem import Weights, needs_branches, result_shape, unpack
 from steelblocks.ops.track import Running
 
-from ..batch_norm import norm_of
+from ..batch_norm import Norm, norm_of, require_channels
 from ..dot import conv_precision
 from ..eca import Gates
 from ..launch import Launch, block_size, cdiv, planned, processors
+from ..shapes import require_shape
 from ..statistics import empty_moments, sum_parts
 from .backward import stem_branch_backward, stem_reduce_backward
 from .forward import stem_features, stem_moments, stem_result
@@ -177,12 +178,23 @@ def _strided(*tensors: Tensor) -> Convolutions:
     return Convolutions(*[Strided(x, *x.stride()) for x in tensors])
 
 
+def _require_widths(in_channels: int, channels: int, weights: Weights, norms: Sequence[Norm | None]) -> None:
+    edges, half = 2 * in_channels, channels // 2
+    require_shape("the weight that mixes the stem's edges", (half, edges, 1, 1), weights.edge_mix)
+    require_shape("the stem's texture weight", (half, in_channels, 3, 3), weights.texture)
+    require_shape("the stem's fusion weight", (channels, 2 * half, 1, 1), weights.fusion)
+    require_shape("the stem's last weight", (channels, channels, 3, 3), weights.reduce)
+    for width, norm in zip((edges, half, channels, channels), norms, strict=True):
+        require_channels(width, norm or ())
+
+
 def forward(image: Tensor, *tensors: Any, eps: Sequence[float], running: Sequence[Running | None] = ()) -> list[Tensor]:
     (weights, given), extras = unpack(tensors), Saved(*saved(image, *tensors, eps=eps))
     plan = _plan(image, tensors, [x for buffers in running for x in (buffers[:3] if buffers else (None,))], extras)
     stem = plan.stem(image, extras)
     statistics = extras.terms.new_empty((2, extras.terms.shape[1]))
     norms = PerNorm(*[norm_of(*norm, *rest) for norm, *rest in itertools.zip_longest(given, eps, running)])
+    _require_widths(image.shape[1], plan.channels, weights, norms)
     convolutions = _strided(weights.edge_mix, weights.texture, weights.fusion, weights.reduce)
     plan.pack(stem, convolutions, norms, statistics)
     if norms.edges.mean is None or norms.texture.mean is None:
