@@ -72,5 +72,5 @@ def by_kernel(
     tensors: list[Tensor | None] = []
     for x, norm in zip(inputs, norms, strict=True):
         tensors += x, *norm
-    result = operation.by_kernel(*tensors, fused_skip, running=running, **options)
+    result: Any = operation.by_kernel(*tensors, fused_skip, running=running, **options)
     return result if result is None or skip is fused_skip else result + skip

@@ -160,6 +160,7 @@ class Operation:
 
     def _run(self, backend: str, tensors: Sequence[Any], options: Options, running: Buffers) -> Sequence[Tensor]:
         outputs: Sequence[Tensor]
+        statistics: Any
         tracker, moved, compiling = "reference", [], torch.compiler.is_compiling()
         if backend == "reference":
             result, *statistics = self.reference(*tensors, **options)
@@ -324,4 +325,4 @@ class _Function(torch.autograd.Function):
 
 
 # What `_Function.apply` ends in, once it has ruled out the transforms that never get this far.
-_apply = super(torch.autograd.Function, _Function).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Function).apply
