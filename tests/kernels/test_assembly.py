@@ -7,6 +7,7 @@ import torch
 from triton import JITFunction
 
 from steelblocks import LWGA, SobelStem
+from steelblocks.nn.lwga import Context
 from tests.gpusim import DEFAULT_TARGET, dry_run
 from tests.kernels.cases import Case, launch_only, launches_of
 from tests.kernels.inventory import all_kernels, multiplies
@@ -27,6 +28,10 @@ def block(make, shape, dtype, training):
 def lwga(channels, dtype, training=True):
     """The mixer has all the channels; the gate and the attention have a quarter."""
     return block(lambda: LWGA(channels, "pooled"), (32, channels, 40, 40), dtype, training)
+
+
+def selective(channels, dtype):
+    return block(lambda: Context(channels, "conv"), (32, channels, 40, 40), dtype, training=True)
 
 
 def stem(channels, dtype, training=True):
@@ -60,6 +65,9 @@ SWEEP = [
     *sweep(lwga, BF16, [48, 64, 256]),
     *sweep(lwga, FP32, [32, 64]),
     *sweep(lwga, FP16, [32, 48, 64, 128, 256], training=False),
+    *sweep(selective, FP16, [8, 16, 32, 48, 64, 128, 256]),
+    *sweep(selective, BF16, [64]),
+    *sweep(selective, FP32, [16, 64]),
     *sweep(stem, FP16, [16, 32, 48, 64, 96]),
     *sweep(stem, BF16, [32]),
     *sweep(stem, FP32, [16]),
