@@ -1,9 +1,10 @@
-// What a kernel sees of its arguments, and how it makes itself callable from Python. A kernel gets a pointer only by
-// stating the dtype, shape and layout that it is about to rely on.
+// What a kernel sees of a tensor. It gets a pointer only by stating the dtype, shape and layout that it is about to
+// rely on.
 #pragma once
 
 #include <cstdint>
 #include <stdexcept>
+#include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -77,6 +78,7 @@ struct Strided : Shape {
 // A tensor or None. The views of None are null; `required()` refuses it.
 struct Tensor {
   static constexpr int kMaxRank = 6;
+  const char* name = "a tensor";  // of the argument or the field, for errors
   void* address = nullptr;
   DType dtype = DType::kAbsent;
   int rank = 0;
@@ -85,12 +87,12 @@ struct Tensor {
   explicit operator bool() const { return dtype != DType::kAbsent; }
 
   const Tensor& required() const {
-    require(bool(*this), "a required tensor is None");
+    expect(bool(*this), "is None");
     return *this;
   }
 
   Shape shape() const {
-    require(rank == 4, "expected a tensor of 4 dimensions");
+    expect(rank == 4, "must have 4 dimensions");
     return {sizes[0], sizes[1], sizes[2], sizes[3]};
   }
 
@@ -103,10 +105,10 @@ struct Tensor {
   template <class T = float>
   T* dense(Index expected) const {
     if (!*this) return nullptr;
-    require(count() == expected, "a tensor has the wrong number of elements");
+    expect(count() == expected, "has the wrong number of elements");
     Index step = 1;
     for (int d = rank - 1; d >= 0 && expected; step *= sizes[d--])
-      require(sizes[d] == 1 || strides[d] == step, "expected a contiguous tensor");
+      expect(sizes[d] == 1 || strides[d] == step, "must be contiguous");
     return typed<T>();
   }
 
@@ -114,8 +116,7 @@ struct Tensor {
   Strided<T> strided(Shape expected) const {
     if (!*this) return {expected, nullptr, 0, 0, 0, 0};
     const Shape s = shape();
-    require(s.n == expected.n && s.c == expected.c && s.h == expected.h && s.w == expected.w,
-            "a tensor has the wrong shape");
+    expect(s.n == expected.n && s.c == expected.c && s.h == expected.h && s.w == expected.w, "has the wrong shape");
     return {s, typed<T>(), strides[0], strides[1], strides[2], strides[3]};
   }
 
@@ -124,9 +125,9 @@ struct Tensor {
     const Strided<T> s = strided<T>(expected);
     if (!s || !count()) return {expected, s.data, s.c};
     const Index pitch = s.w > 1 ? s.w_step : s.h > 1 ? s.h_step : s.n > 1 ? s.n_step : s.c;
-    require((s.c == 1 || s.c_step == 1) && pitch >= s.c && (s.h == 1 || s.h_step == s.w * pitch) &&
-                (s.n == 1 || s.n_step == s.h * s.w * pitch),
-            "expected a channels-last tensor");
+    expect((s.c == 1 || s.c_step == 1) && pitch >= s.c && (s.h == 1 || s.h_step == s.w * pitch) &&
+               (s.n == 1 || s.n_step == s.h * s.w * pitch),
+           "must be channels-last");
     return {expected, s.data, pitch};
   }
 
@@ -140,59 +141,18 @@ struct Tensor {
   }
 
  private:
+  void expect(bool condition, const char* fault) const {
+    if (!condition) refuse(fault);
+  }
+  [[noreturn]] __attribute__((noinline, cold)) void refuse(const char* fault) const {
+    throw std::invalid_argument(std::string(name) + " " + fault);
+  }
+
   template <class T>
   T* typed() const {
-    require(dtype == kDType<T>, "a tensor has the wrong dtype");
+    expect(dtype == kDType<T>, "has the wrong dtype");
     return static_cast<T*>(address);
   }
 };
-
-// One value from Python: a tensor, None, a number or a bool.
-struct Argument {
-  enum class Kind { kTensor, kInteger, kReal } kind = Kind::kTensor;
-  Tensor tensor;
-  Index integer = 0;
-  double real = 0;
-
-  template <class T>
-  decltype(auto) as() const {
-    if constexpr (std::is_same_v<T, Tensor>) {
-      require(kind == Kind::kTensor, "expected a tensor or None");
-      return (tensor);
-    } else if constexpr (std::is_floating_point_v<T>) {
-      require(kind != Kind::kTensor, "expected a number");
-      return T(kind == Kind::kReal ? real : double(integer));
-    } else {
-      require(kind == Kind::kInteger, "expected an integer");
-      return T(integer);
-    }
-  }
-};
-
-struct Kernel {
-  const char* name;
-  size_t arity;
-  Index (*call)(const Argument*);
-};
-
-std::vector<Kernel>& kernels();
-
-template <auto Function, class Result, class... Parameters, size_t... I>
-Index call_kernel(Result (*)(Parameters...), [[maybe_unused]] const Argument* arguments, std::index_sequence<I...>) {
-  if constexpr (std::is_void_v<Result>) return Function(arguments[I].template as<std::decay_t<Parameters>>()...), 0;
-  else return Function(arguments[I].template as<std::decay_t<Parameters>>()...);
-}
-
-template <auto Function, class Result, class... Parameters>
-bool add_kernel(const char* name, Result (*)(Parameters...)) {
-  kernels().push_back({name, sizeof...(Parameters), [](const Argument* arguments) {
-                         return call_kernel<Function>(Function, arguments, std::index_sequence_for<Parameters...>());
-                       }});
-  return true;
-}
-
-// Exposes a function of tensors, numbers and enums, which returns nothing or an integer, under its own name.
-#define SB_KERNEL(function) \
-  [[maybe_unused]] static const bool function##_added = ::sb::add_kernel<function>(#function, function)
 
 }  // namespace sb

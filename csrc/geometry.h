@@ -1,7 +1,9 @@
-// Where a deformable convolution samples. The CPU and CUDA kernels both take their coordinates from here.
+// Where a sliding window, or a deformable one, samples. The CPU and CUDA kernels both take their coordinates from here.
 #pragma once
 
-#include <cstdint>
+#include <algorithm>
+
+#include "entry_point.h"
 
 #ifdef __CUDACC__
 #define SB_SHARED __host__ __device__ __forceinline__
@@ -19,6 +21,31 @@ struct WindowAxis {
   SB_SHARED int64_t reach() const { return dilation * (kernel - 1) + 1; }
   SB_SHARED int64_t output_size(int64_t input) const {
     return input + 2 * padding < reach() ? 0 : (input + 2 * padding - reach()) / stride + 1;
+  }
+};
+
+// How a window moves, whatever its size.
+struct Window {
+  SB_FIELDS(Index stride_y, stride_x, padding_y, padding_x, dilation_y, dilation_x);
+};
+
+// A window with its size, checked.
+struct WindowAxes {
+  WindowAxis y, x;
+
+  WindowAxes(const Window& window, Index rows, Index columns)
+      : y{rows, window.stride_y, window.padding_y, window.dilation_y},
+        x{columns, window.stride_x, window.padding_x, window.dilation_x} {
+    for (const WindowAxis& axis : {y, x})
+      require(std::min({axis.kernel, axis.stride, axis.dilation, axis.padding + 1}) >= 1 &&
+                  std::max({axis.kernel, axis.stride, axis.dilation, axis.padding}) <= 1 << 24,
+              "a kernel size, stride, padding or dilation is out of range");
+  }
+  Index taps() const { return y.kernel * x.kernel; }
+  Shape output(Shape input, Index channels) const {
+    const Shape shape{input.n, channels, y.output_size(input.h), x.output_size(input.w)};
+    require(input.c > 0 && input.pixels() > 0 && shape.c > 0 && shape.pixels() > 0, "the input or the output is empty");
+    return shape;
   }
 };
 

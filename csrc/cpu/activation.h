@@ -58,7 +58,7 @@ SB_INLINE Vec activate(Vec x) {
 
 // The derivative at x; `value` receives the activation itself.
 template <Activation A>
-SB_INLINE Vec slope(Vec x, Vec& value) {
+SB_INLINE Vec derivative(Vec x, Vec& value) {
   if constexpr (A == Activation::kSilu) {
     const Vec s = sigmoid(x);
     value = x * s;
@@ -81,9 +81,9 @@ SB_INLINE Vec slope(Vec x, Vec& value) {
 }
 
 template <Activation A>
-SB_INLINE Vec slope(Vec x) {
+SB_INLINE Vec derivative(Vec x) {
   Vec value;
-  return slope<A>(x, value);
+  return derivative<A>(x, value);
 }
 
 // Calls body(std::integral_constant<Activation, activation>).

@@ -1,5 +1,5 @@
-// One level of the detection head's logits into its run of the decoded points. A block of kLanes points is transposed,
-// so vectors run along the points, as the result does. Threads take runs of blocks.
+// The detection head's logits into decoded points. A block of kLanes points is transposed, so vectors run along the
+// points, as the result does. Threads take runs of a level's blocks.
 #include "cpu/activation.h"
 #include "cpu/parallel.h"
 #include "cpu/reformat.h"
@@ -19,13 +19,16 @@ SB_INLINE Vec expected_bin(const Vec* logits) {
   return weighted / total;
 }
 
-// `result` is N×(4+classes)×1×points of this level.
-void decode_level(const Tensor& box_tensor, const Tensor& class_tensor, const Tensor& result, float stride) {
-  const auto classes = class_tensor.image();
+struct Level {
+  SB_FIELDS(Tensor boxes, classes; float stride);
+};
+
+// `out` is N×(4+classes)×1×points, from this level's first point on.
+void decode_level(const Level& level, const Strided<float>& out) {
+  const auto classes = level.classes.image({out.n, out.c - 4, level.classes.shape().h, level.classes.shape().w});
+  const auto boxes = level.boxes.required().image({classes.n, 4 * kBins, classes.h, classes.w});
   const Index points = classes.h * classes.w, blocks = ceil_div(points, kLanes);
-  const auto boxes = box_tensor.required().image({classes.n, 4 * kBins, classes.h, classes.w});
-  const auto out = result.required().strided({classes.n, 4 + classes.c, 1, points});
-  require(points == 1 || out.w_step == 1, "expected a contiguous result");
+  const float stride = level.stride;
   parallel_ranges(classes.n * blocks, classes.n * blocks * (boxes.c + classes.c) * 20, [&](Range mine) {
     const Scratch<Vec> logits(boxes.c + classes.c, Vec{});
     for (Index block = mine.begin; block < mine.end; ++block) {
@@ -49,7 +52,19 @@ void decode_level(const Tensor& box_tensor, const Tensor& class_tensor, const Te
     }
   });
 }
-SB_KERNEL(decode_level);
+
+// `result` is N×(4+classes)×points, level after level.
+void SB_KERNEL(decode, const std::vector<Level>& levels, const Tensor& result) {
+  require(!levels.empty(), "expected at least one level");
+  const auto points_of = [](const Level& level) { return level.classes.shape().h * level.classes.shape().w; };
+  const Shape first = levels[0].classes.shape();
+  Index points = 0;
+  for (const Level& level : levels) points += points_of(level);
+  const Index rows = 4 + first.c;
+  Strided<float> out{
+      {first.n, rows, 1, points}, result.required().dense(first.n * rows * points), rows * points, points, points, 1};
+  for (const Level& level : levels) decode_level(level, out), out.data += points_of(level);
+}
 
 }  // namespace
 }  // namespace sb

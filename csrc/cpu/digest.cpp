@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "binding.h"
+#include "entry_point.h"
 
 namespace sb {
 namespace {
@@ -22,7 +22,7 @@ uint64_t hash(const uint8_t* bytes, Index count) {
 }
 
 // Reads up to kWhole bytes whole, and of more only kSamples lines, the first and the last among them.
-void add_to_digest(const Tensor& memory, const Tensor& digest) {
+void SB_KERNEL(add_to_digest, const Tensor& memory, const Tensor& digest) {
   const Index count = memory.required().count();
   const uint8_t* const bytes = memory.dense<uint8_t>(count);
   int64_t& total = *digest.required().dense<int64_t>(1);
@@ -30,7 +30,6 @@ void add_to_digest(const Tensor& memory, const Tensor& digest) {
   if (count <= kWhole) return add(hash(bytes, count));
   for (Index i = 0; i < kSamples; ++i) add(hash(bytes + (count - kLine) * i / (kSamples - 1), kLine));
 }
-SB_KERNEL(add_to_digest);
 
 }  // namespace
 }  // namespace sb

@@ -3,14 +3,13 @@
 #include "cpu/eca.h"
 
 #include "cpu/activation.h"
-#include "cpu/parallel.h"
+#include "cpu/partial_sums.h"
 
 namespace sb {
 
 void add_parts(const float* sums, Index parts, Index channels, double factor, float* totals) {
   const Scratch<double> exact(channels, 0.0);
-  for (Index part = 0; part < parts; ++part)
-    for (Index c = 0; c < channels; ++c) exact[c] += sums[part * channels + c];
+  add_rows(sums, parts, channels, exact);
   for (Index c = 0; c < channels; ++c) totals[c] = float(exact[c] * factor);
 }
 
@@ -104,8 +103,8 @@ void scale_channels(const Blocks& blocks, const float* from, const float* scales
 }
 
 // `pooled`, 2×N×C, receives the means and the gates.
-void eca_forward(const Tensor& input, const Tensor& weight, bool channels_last, const Tensor& output,
-                 const Tensor& pooled) {
+void SB_KERNEL(eca_forward, const Tensor& input, const Tensor& weight, bool channels_last, const Tensor& result,
+               const Tensor& pooled) {
   const Blocks blocks{input.shape(), channels_last};
   const Index count = blocks.n * blocks.c;
   const float *const x = blocks.data(input), *const weights = weight.required().dense(weight.count());
@@ -113,27 +112,24 @@ void eca_forward(const Tensor& input, const Tensor& weight, bool channels_last, 
   sum_channels<false>(blocks, x, nullptr, 1.0 / double(blocks.area), means);
   for (Index at = 0; at < count; at += blocks.c)
     channel_gates(means + at, blocks.c, weights, weight.count(), gates + at);
-  scale_channels(blocks, x, gates, Scratch<>(count, 0.0f), blocks.data(output.required()));
+  scale_channels(blocks, x, gates, Scratch<>(count, 0.0f), blocks.data(result.required()));
 }
-SB_KERNEL(eca_forward);
 
-// sums, N×C, receives Σ input·grad.
-void eca_gate_sums(const Tensor& input, const Tensor& grad, bool channels_last, const Tensor& sums) {
+// sums, N×C, receives Σ input·grad_output.
+void SB_KERNEL(eca_gate_sums, const Tensor& input, const Tensor& grad_output, bool channels_last, const Tensor& sums) {
   const Blocks blocks{input.shape(), channels_last};
-  sum_channels<true>(blocks, blocks.data(input), blocks.data(grad.required()), 1,
+  sum_channels<true>(blocks, blocks.data(input), blocks.data(grad_output.required()), 1,
                      sums.required().dense(blocks.n * blocks.c));
 }
-SB_KERNEL(eca_gate_sums);
 
-// output = grad·gates + offsets.
-void eca_input_gradient(const Tensor& grad, const Tensor& gates, const Tensor& offsets, bool channels_last,
-                        const Tensor& output) {
-  const Blocks blocks{grad.shape(), channels_last};
+// grad_input = grad_output·gates + offsets.
+void SB_KERNEL(eca_input_grad, const Tensor& grad_output, const Tensor& gates, const Tensor& offsets,
+               bool channels_last, const Tensor& grad_input) {
+  const Blocks blocks{grad_output.shape(), channels_last};
   const Index count = blocks.n * blocks.c;
-  scale_channels(blocks, blocks.data(grad), gates.required().dense(count), offsets.required().dense(count),
-                 blocks.data(output.required()));
+  scale_channels(blocks, blocks.data(grad_output), gates.required().dense(count), offsets.required().dense(count),
+                 blocks.data(grad_input.required()));
 }
-SB_KERNEL(eca_input_gradient);
 
 }  // namespace
 }  // namespace sb

@@ -34,21 +34,19 @@ void map_elements(const std::array<Tensor, 3>& inputs, const std::array<Tensor, 
   });
 }
 
-void gate_forward(const Tensor& skip, const Tensor& value, const Tensor& logits, const Tensor& result) {
+void SB_KERNEL(gate_forward, const Tensor& skip, const Tensor& value, const Tensor& logits, const Tensor& result) {
   map_elements<1>({skip, value, logits}, {result},
                   [](Vec s, Vec v, Vec l, auto put) SB_LAMBDA { put(0, s + v * sigmoid(l)); });
 }
-SB_KERNEL(gate_forward);
 
-void gate_backward(const Tensor& grad, const Tensor& value, const Tensor& logits, const Tensor& grad_value,
-                   const Tensor& grad_logits) {
-  map_elements<2>({grad, value, logits}, {grad_value, grad_logits}, [](Vec g, Vec v, Vec l, auto put) SB_LAMBDA {
+void SB_KERNEL(gate_backward, const Tensor& grad_output, const Tensor& value, const Tensor& logits,
+               const Tensor& grad_value, const Tensor& grad_logits) {
+  map_elements<2>({grad_output, value, logits}, {grad_value, grad_logits}, [](Vec g, Vec v, Vec l, auto put) SB_LAMBDA {
     Vec gate;
-    put(1, g * v * slope<Activation::kSigmoid>(l, gate));
+    put(1, g * v * derivative<Activation::kSigmoid>(l, gate));
     put(0, g * gate);
   });
 }
-SB_KERNEL(gate_backward);
 
 }  // namespace
 }  // namespace sb

@@ -24,7 +24,7 @@ float exponentiate(float* scores, Index count, float scale) {
   return sum_lanes(total);
 }
 
-void head_attention_forward(const Tensor& input, const Tensor& result) {
+void SB_KERNEL(head_attention_forward, const Tensor& input, const Tensor& result) {
   const auto in = input.image();
   const Index heads = in.c / kHead, points = in.h * in.w, pitch = padded(points);
   require(in.c % kHead == 0 && input.count() > 0, "expected whole heads");
@@ -49,7 +49,6 @@ void head_attention_forward(const Tensor& input, const Tensor& result) {
     });
   });
 }
-SB_KERNEL(head_attention_forward);
 
 }  // namespace
 }  // namespace sb

@@ -3,10 +3,10 @@
 // Forward is a pass for the batch's statistics and a pass for the result. Backward is a pass for the per-channel sums
 // and a pass for the maps' gradients; both recompute the activation's input, which is never stored. Threads take runs
 // of pixels, block by block, with one vector of channels' coefficients in registers.
-#include <array>
 #include <cmath>
 
 #include "cpu/activation.h"
+#include "cpu/partial_sums.h"
 #include "cpu/pixel_blocks.h"
 #include "cpu/statistics.h"
 
@@ -16,12 +16,14 @@ namespace {
 constexpr int kMaxBranches = 3;
 
 struct Branch {
-  const Tensor &input, &weight, &bias, &mean, &variance;
-  double eps;
+  SB_FIELDS(Tensor input; BatchNorm norm);
 };
-using Branches = std::array<Branch, kMaxBranches>;
+using Branches = std::vector<Branch>;
 
-Index count_of(const Branches& branches) { return branches[1].input ? branches[2].input ? 3 : 2 : 1; }
+Shape shape_of(const Branches& branches) {
+  require(!branches.empty() && branches.size() <= kMaxBranches, "expected one to three branches");
+  return branches[0].input.shape();
+}
 
 // The branches' maps and their per-channel coefficients.
 struct Sum {
@@ -32,17 +34,18 @@ struct Sum {
   // Each `width` long. The activation's input is shift + Σ scale·(input - mean).
   float* mean(Index b) const { return memory + b * padded(width); }
   float* scale(Index b) const { return mean(kMaxBranches + b); }
-  float* inverse_spread(Index b) const { return mean(2 * kMaxBranches + b); }
+  float* inverse_std(Index b) const { return mean(2 * kMaxBranches + b); }
   float* shift() const { return mean(3 * kMaxBranches); }
 
-  // `others` are the kernel's other maps, which are folded along with the inputs.
+  // `others` are the kernel's other maps, which are folded scaled_mean_product with the inputs.
   Sum(const Branches& branches, const Tensor& statistics, std::initializer_list<PixelMap*> others)
-      : shape(branches[0].input.shape()),
-        count(count_of(branches)),
+      : shape(shape_of(branches)),
+        count(Index(branches.size())),
         memory((3 * kMaxBranches + 1) * padded(shape.c * pixels_to_fold(shape.c)), 0.0f) {
     require(shape.c > 0, "expected at least one channel");
     bool foldable = true;
-    for (Index b = 0; b < count; ++b) inputs[b] = {branches[b].input, shape}, foldable &= inputs[b].is_dense();
+    for (Index b = 0; b < count; ++b)
+      inputs[b] = {branches[b].input.required(), shape}, foldable &= inputs[b].is_dense();
     for (const PixelMap* map : others) foldable &= map->is_dense();
     if (foldable) fold = std::gcd(pixels_to_fold(shape.c), shape.pixels());
     for (PixelMap& map : inputs) map.fold(fold);
@@ -53,13 +56,13 @@ struct Sum {
     const float* const moments = statistics.required().dense(count * 2 * shape.c);
     const Scratch<> weight(shape.c), bias(shape.c);
     for (Index b = 0; b < count; ++b) {
-      read_channels(branches[b].weight, shape.c, weight);
-      read_channels(branches[b].bias, shape.c, bias);
+      read_channels(branches[b].norm.weight, shape.c, weight);
+      read_channels(branches[b].norm.bias, shape.c, bias);
       for (Index i = 0; i < width; i += shape.c)
         for (Index c = 0; c < shape.c; ++c) {
           mean(b)[i + c] = moments[2 * b * shape.c + c];
-          inverse_spread(b)[i + c] = 1 / std::sqrt(moments[(2 * b + 1) * shape.c + c] + float(branches[b].eps));
-          scale(b)[i + c] = weight[c] * inverse_spread(b)[i + c];
+          inverse_std(b)[i + c] = 1 / std::sqrt(moments[(2 * b + 1) * shape.c + c] + branches[b].norm.eps);
+          scale(b)[i + c] = weight[c] * inverse_std(b)[i + c];
           shift()[i + c] += bias[c];
         }
     }
@@ -120,12 +123,12 @@ void sweep(const Sum& sum, Activation activation, const PixelMap& extra, const P
 
 // Writes the mean and then the biased variance that a branch is normalised by: the given ones, or else the batch's.
 void find_statistics(const Branch& branch, Shape shape, float* out) {
-  if (branch.mean) {
-    read_channels(branch.mean, shape.c, out);
-    read_channels(branch.variance, shape.c, out + shape.c);
+  if (branch.norm.mean) {
+    read_channels(branch.norm.mean, shape.c, out);
+    read_channels(branch.norm.variance, shape.c, out + shape.c);
     return;
   }
-  const PixelMap map(branch.input, shape);
+  const PixelMap map(branch.input.required(), shape);
   const Index parts = threads_for(branch.input.count() / 4), run = map.is_fp32() ? shape.pixels() : 256;
   std::vector<Moments> moments(parts, Moments(shape.c));
   parallel_parts(parts, [&](Index part) {
@@ -135,27 +138,19 @@ void find_statistics(const Branch& branch, Shape shape, float* out) {
       moments[part].add(block.data, pixels.size(), block.pitch);
     });
   });
-  for (Index part = 1; part < parts; ++part) moments[0].merge(moments[part]);
-  moments[0].write(out, out + shape.c);
+  Moments::write(moments, out, out + shape.c);
 }
 
-#define SB_BRANCH(n)                                                                             \
-  const Tensor &input##n, const Tensor &weight##n, const Tensor &bias##n, const Tensor &mean##n, \
-      const Tensor &variance##n, double eps##n
-#define SB_BRANCH_OF(n) \
-  Branch { input##n, weight##n, bias##n, mean##n, variance##n, eps##n }
-
 // `statistics`, branches×2×C, receives what each branch was normalised by.
-void norm_act_forward(SB_BRANCH(0), SB_BRANCH(1), SB_BRANCH(2), const Tensor& statistics, Activation activation,
-                      const Tensor& skip_tensor, const Tensor& result) {
-  const Shape shape = input0.shape();
-  require(input0.count() > 0, "the input is empty");
-  const Branches branches{SB_BRANCH_OF(0), SB_BRANCH_OF(1), SB_BRANCH_OF(2)};
-  float* const moments = statistics.required().dense(count_of(branches) * 2 * shape.c);
-  for (Index b = 0; b < count_of(branches); ++b) find_statistics(branches[b], shape, moments + 2 * b * shape.c);
-  PixelMap skip(skip_tensor, shape), out(result.required(), shape);
-  const Sum sum(branches, statistics, {&skip, &out});
-  sweep(sum, activation, skip, &out, 1,
+void SB_KERNEL(norm_act_forward, const Branches& branches, const Tensor& statistics, Activation activation,
+               const Tensor& skip, const Tensor& result) {
+  const Shape shape = shape_of(branches);
+  require(branches[0].input.count() > 0, "the input is empty");
+  float* const moments = statistics.required().dense(Index(branches.size()) * 2 * shape.c);
+  for (Index b = 0; b < Index(branches.size()); ++b) find_statistics(branches[b], shape, moments + 2 * b * shape.c);
+  PixelMap skip_map(skip, shape), out(result.required(), shape);
+  const Sum sum(branches, statistics, {&skip_map, &out});
+  sweep(sum, activation, skip_map, &out, 1,
         [](auto a, auto, auto& column, Index, Index c, Index rows, const Block added, const Block* to) SB_LAMBDA {
           const Block target = to[0];
           for (Index row = 0; row < rows; ++row) {
@@ -165,74 +160,74 @@ void norm_act_forward(SB_BRANCH(0), SB_BRANCH(1), SB_BRANCH(2), const Tensor& st
           }
         });
 }
-SB_KERNEL(norm_act_forward);
 
 // `parameter_grads` is branches×2×C, the weight's and then the bias'. Any of the gradients may be None.
-void norm_act_backward(SB_BRANCH(0), SB_BRANCH(1), SB_BRANCH(2), const Tensor& statistics, Activation activation,
-                       const Tensor& grad_result, const Tensor& parameter_grads, const Tensor& grad0,
-                       const Tensor& grad1, const Tensor& grad2) {
-  const Shape shape = input0.shape();
-  PixelMap grad(grad_result.required(), shape), grads[] = {{grad0, shape}, {grad1, shape}, {grad2, shape}};
-  const Branches branches{SB_BRANCH_OF(0), SB_BRANCH_OF(1), SB_BRANCH_OF(2)};
+void SB_KERNEL(norm_act_backward, const Branches& branches, const Tensor& statistics, Activation activation,
+               const Tensor& grad_output, const Tensor& parameter_grads, const std::vector<Tensor>& grad_inputs) {
+  const Shape shape = shape_of(branches);
+  PixelMap grad(grad_output.required(), shape), grads[kMaxBranches];
+  require(grad_inputs.size() == branches.size(), "expected a gradient, or None, for each branch");
+  for (size_t b = 0; b < branches.size(); ++b) grads[b] = {grad_inputs[b], shape};
   const Sum sum(branches, statistics, {&grad, &grads[0], &grads[1], &grads[2]});
   const Index pitch = padded(sum.width);
-  // A map's gradient is scale·inner - along·(input - mean) - across, with inner the gradient of the activation's input.
-  const Scratch<> along(sum.count * pitch, 0.0f), across(sum.count * pitch, 0.0f);
+  // With g the gradient of the activation's input, a map's is
+  // scale·g - scaled_mean_product·(input - mean) - scaled_mean_grad.
+  const Scratch<> scaled_mean_product(sum.count * pitch, 0.0f), scaled_mean_grad(sum.count * pitch, 0.0f);
 
   float* const parameters = parameter_grads.dense(sum.count * 2 * shape.c);
-  const auto uses_batch = [](const Branch& branch) { return branch.input && !branch.mean; };
+  const auto uses_batch = [](const Branch& branch) { return !branch.norm.mean; };
   if (parameters || std::any_of(branches.begin(), branches.end(), uses_batch)) {
-    const Index part_size = (sum.count + 1) * pitch;  // Σ inner·(input - mean) for each branch, then Σ inner
+    const Index part_size = (sum.count + 1) * pitch;  // Σ g·(input - mean) for each branch, then Σ g
     const Scratch<double> sums(sum.parts * part_size, 0.0);
     sweep(sum, activation, grad, nullptr, 0,
-          [&](auto a, auto count, auto& column, Index part, Index c, Index rows, const Block g, const Block*)
+          [&](auto a, auto count, auto& column, Index part, Index c, Index rows, const Block grad_block, const Block*)
               SB_LAMBDA {
                 Vec totals[count() + 1] = {};
                 for (Index row = 0; row < rows; ++row) {
-                  __builtin_prefetch(g.row(row + column.ahead) + c);
-                  const Vec inner = load(g.row(row) + c, column.lanes) * slope<a()>(column.total(row));
-                  SB_UNROLLED_FOR (int b = 0; b < count.value; ++b) totals[b] += inner * column.centred[b];
-                  totals[count()] += inner;
+                  __builtin_prefetch(grad_block.row(row + column.ahead) + c);
+                  const Vec g = load(grad_block.row(row) + c, column.lanes) * derivative<a()>(column.total(row));
+                  SB_UNROLLED_FOR (int b = 0; b < count.value; ++b) totals[b] += g * column.centred[b];
+                  totals[count()] += g;
                 }
                 SB_UNROLLED_FOR (int b = 0; b <= count.value; ++b)
                   add_wide(sums + part * part_size + b * pitch + c, totals[b]);
               });
-    for (Index part = 1; part < sum.parts; ++part)
-      for (Index i = 0; i < part_size; ++i) sums[i] += sums[part * part_size + i];
+    add_rows(sums + part_size, sum.parts - 1, part_size, sums);
     for (Index b = 0; b <= sum.count; ++b)
       for (Index i = shape.c; i < sum.width; ++i) sums[b * pitch + i % shape.c] += sums[b * pitch + i];
     for (Index b = 0; b < sum.count; ++b) {
       const double share = uses_batch(branches[b]) ? 1.0 / shape.pixels() : 0.0;
       for (Index i = 0; i < sum.width; i += shape.c)
         for (Index c = 0; c < shape.c; ++c) {
-          const double weight_grad = sums[b * pitch + c] * sum.inverse_spread(b)[c],
-                       bias_grad = sums[sum.count * pitch + c];
+          const double grad_weight = sums[b * pitch + c] * sum.inverse_std(b)[c],
+                       grad_bias = sums[sum.count * pitch + c];
           if (parameters)
-            parameters[2 * b * shape.c + c] = weight_grad, parameters[(2 * b + 1) * shape.c + c] = bias_grad;
+            parameters[2 * b * shape.c + c] = grad_weight, parameters[(2 * b + 1) * shape.c + c] = grad_bias;
           if (!share) continue;
-          along[b * pitch + i + c] = sum.scale(b)[c] * sum.inverse_spread(b)[c] * weight_grad * share;
-          across[b * pitch + i + c] = sum.scale(b)[c] * bias_grad * share;
+          scaled_mean_product[b * pitch + i + c] = sum.scale(b)[c] * sum.inverse_std(b)[c] * grad_weight * share;
+          scaled_mean_grad[b * pitch + i + c] = sum.scale(b)[c] * grad_bias * share;
         }
     }
   }
   if (!grads[0] && !grads[1] && !grads[2]) return;
   sweep(sum, activation, grad, grads, sum.count,
-        [&](auto a, auto count, auto& column, Index, Index c, Index rows, const Block g, const Block* to) SB_LAMBDA {
-          Vec slopes[count()], levels[count()];
-          Block targets[count()];
-          SB_UNROLLED_FOR (int b = 0; b < count.value; ++b)
-            slopes[b] = load(along + b * pitch + c), levels[b] = load(across + b * pitch + c), targets[b] = to[b];
-          for (Index row = 0; row < rows; ++row) {
-            __builtin_prefetch(g.row(row + column.ahead) + c);
-            const Vec inner = load(g.row(row) + c, column.lanes) * slope<a()>(column.total(row));
-            SB_UNROLLED_FOR (int b = 0; b < count.value; ++b)
-              if (targets[b].data)
-                store(targets[b].row(row) + c, column.scales[b] * inner - (slopes[b] * column.centred[b] + levels[b]),
-                      column.lanes);
-          }
-        });
+        [&](auto a, auto count, auto& column, Index, Index c, Index rows, const Block grad_block, const Block* to)
+            SB_LAMBDA {
+              Vec mean_products[count()], mean_grads[count()];
+              Block targets[count()];
+              SB_UNROLLED_FOR (int b = 0; b < count.value; ++b)
+                mean_products[b] = load(scaled_mean_product + b * pitch + c),
+                mean_grads[b] = load(scaled_mean_grad + b * pitch + c), targets[b] = to[b];
+              for (Index row = 0; row < rows; ++row) {
+                __builtin_prefetch(grad_block.row(row + column.ahead) + c);
+                const Vec g = load(grad_block.row(row) + c, column.lanes) * derivative<a()>(column.total(row));
+                SB_UNROLLED_FOR (int b = 0; b < count.value; ++b)
+                  if (targets[b].data)
+                    store(targets[b].row(row) + c,
+                          column.scales[b] * g - (mean_products[b] * column.centred[b] + mean_grads[b]), column.lanes);
+              }
+            });
 }
-SB_KERNEL(norm_act_backward);
 
 }  // namespace
 }  // namespace sb

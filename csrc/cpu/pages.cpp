@@ -1,5 +1,7 @@
 #include "cpu/pages.h"
 
+#include "entry_point.h"
+
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -17,10 +19,9 @@ void advise_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]] Index
 namespace {
 
 // For a dense floating-point tensor.
-void prefer_huge_pages(const Tensor& tensor) {
+void SB_KERNEL(prefer_huge_pages, const Tensor& tensor) {
   advise_huge_pages(tensor.address, tensor.count() * (tensor.dtype == DType::kFloat32 ? 4 : 2));
 }
-SB_KERNEL(prefer_huge_pages);
 
 }  // namespace
 }  // namespace sb

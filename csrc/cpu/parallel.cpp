@@ -11,11 +11,10 @@ namespace {
 int32_t (*torch_parallel_for)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*), void*);
 int32_t (*torch_get_num_threads)(uint32_t*);
 
-void set_thread_pool(Index parallel_for, Index get_num_threads) {
+void SB_KERNEL(set_thread_pool, Index parallel_for, Index get_num_threads) {
   torch_parallel_for = reinterpret_cast<decltype(torch_parallel_for)>(parallel_for);
   torch_get_num_threads = reinterpret_cast<decltype(torch_get_num_threads)>(get_num_threads);
 }
-SB_KERNEL(set_thread_pool);
 
 constexpr std::align_val_t kLine{64};
 

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <memory>
 
-#include "binding.h"
 #include "cpu/simd.h"
+#include "entry_point.h"
 
 namespace sb {
 

@@ -6,6 +6,13 @@
 
 namespace sb {
 
+// Adds `count` rows of `size` to `totals`, in order.
+template <class T>
+void add_rows(const T* rows, Index count, Index size, double* totals) {
+  for (Index row = 0; row < count; ++row)
+    for (Index i = 0; i < size; ++i) totals[i] += rows[row * size + i];
+}
+
 // Part 0 adds into the total itself, and each other part into a copy of its own.
 class PartialSums {
  public:

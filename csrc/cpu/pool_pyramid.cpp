@@ -17,7 +17,7 @@ SB_INLINE void pool_line(const Vec* from, Vec* to, Index size, Index step) {
   }
 }
 
-void pool_pyramid_forward(const Tensor& input, const Tensor& result) {
+void SB_KERNEL(pool_pyramid_forward, const Tensor& input, const Tensor& result) {
   const auto in = input.image();
   const auto out = result.required().image({in.n, (kPools + 1) * in.c, in.h, in.w});
   const Index vectors = ceil_div(in.c, kLanes), pixels = in.h * in.w;
@@ -35,7 +35,6 @@ void pool_pyramid_forward(const Tensor& input, const Tensor& result) {
     }
   });
 }
-SB_KERNEL(pool_pyramid_forward);
 
 }  // namespace
 }  // namespace sb

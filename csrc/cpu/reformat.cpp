@@ -44,7 +44,7 @@ void reformat_block(const float* from, float* to, Axis a, Axis b, Axis c) {
 namespace {
 
 // Copies a map into one of the same shape and another layout. Threads take runs of rows.
-void reformat(const Tensor& source, const Tensor& destination) {
+void SB_KERNEL(reformat, const Tensor& source, const Tensor& destination) {
   const auto from = source.strided(), to = destination.required().strided(from);
   const bool flat = from.h_step == from.w * from.w_step && to.h_step == to.w * to.w_step;
   parallel_ranges(from.n * from.h, source.count() / 2, [&](Range rows) {
@@ -56,7 +56,6 @@ void reformat(const Tensor& source, const Tensor& destination) {
     }
   });
 }
-SB_KERNEL(reformat);
 
 }  // namespace
 }  // namespace sb

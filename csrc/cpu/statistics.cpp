@@ -53,15 +53,18 @@ void Moments::merge(const Moments& other) {
   count_ += other.count_;
 }
 
-void Moments::write(float* mean, float* variance) const {
-  for (size_t c = 0; c < mean_.size(); ++c) mean[c] = mean_[c], variance[c] = std::max(squares_[c] / count_, 0.0);
+void Moments::write(std::vector<Moments>& parts, float* mean, float* variance) {
+  Moments& all = parts[0];
+  for (size_t part = 1; part < parts.size(); ++part) all.merge(parts[part]);
+  for (size_t c = 0; c < all.mean_.size(); ++c)
+    mean[c] = all.mean_[c], variance[c] = std::max(all.squares_[c] / all.count_, 0.0);
 }
 
 namespace {
 
 // Counts a batch, and moves the running mean and variance towards its own, the two rows of `statistics`.
-void track(const Tensor& statistics, const Tensor& mean, const Tensor& variance, const Tensor& batches, float momentum,
-           float unbias) {
+void SB_KERNEL(track, const Tensor& statistics, const Tensor& mean, const Tensor& variance, const Tensor& batches,
+               float momentum, float unbias) {
   require(statistics.rank == 2 && statistics.sizes[0] == 2 && statistics.strides[1] == 1 &&
               statistics.dtype == DType::kFloat32,
           "expected 2×C statistics in fp32");
@@ -79,7 +82,6 @@ void track(const Tensor& statistics, const Tensor& mean, const Tensor& variance,
   move(mean, 0, 1), move(variance, 1, unbias);
   ++*batches.required().dense<int64_t>(1);
 }
-SB_KERNEL(track);
 
 }  // namespace
 }  // namespace sb

@@ -4,19 +4,26 @@
 #include <vector>
 
 #include "cpu/simd.h"
+#include "entry_point.h"
 
 namespace sb {
 
-// Give each thread its own, and merge them in order.
+// Its mean and variance are None where it uses the batch's.
+struct BatchNorm {
+  SB_FIELDS(Tensor weight, bias, mean, variance; float eps);
+};
+
+// Give each thread its own.
 class Moments {
  public:
   explicit Moments(Index channels) : mean_(channels), squares_(channels) {}
   // Takes in `count` pixels that lie `pitch` apart. A few hundred at a time hide the cost of a call.
   void add(const float* pixels, Index count, Index pitch);
-  void merge(const Moments& other);
-  void write(float* mean, float* variance) const;
+  // Merges the parts in order, into the first, and writes the outcome.
+  static void write(std::vector<Moments>& parts, float* mean, float* variance);
 
  private:
+  void merge(const Moments& other);
   void merge_channel(Index channel, double before, double count, double mean, double squares);
   double count_ = 0;
   std::vector<double> mean_, squares_;  // the sum of squared distances from the mean

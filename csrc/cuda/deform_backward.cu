@@ -21,7 +21,7 @@ struct Backward {
 };
 
 // A sample, with what its derivatives need.
-struct Slope : Sample {
+struct DifferentiableSample : Sample {
   float down, right, mask;
 };
 
@@ -40,22 +40,22 @@ __global__ void __launch_bounds__(kBlock, 4) backward_kernel(Sampling s, Teams t
     const Index first = run * kRun + done + stream * teams.size;
     const bool owns = seat.has_team && first + seat.rank < s.pixels;
     const Pixel at = pixel_of(first + seat.rank, s.out);
-    Slope mine{};
+    DifferentiableSample mine{};
     if (owns) {
       const Place place = s.place(at, seat.group, tap);
       mine = {s.sample(place, at.image, b.input.pitch), place.down, place.right, place.mask};
     }
-    const Slope* slopes = share(mine, seat.rank);
+    const DifferentiableSample* samples = share(mine, seat.rank);
 
     float by_y = 0, by_x = 0, by_mask = 0;
     for (int j = 0; j < teams.size; ++j) {
-      const Slope slope = slopes[j];
-      const Corners<T, N> corners(b.input, slope, seat);
+      const DifferentiableSample sample = samples[j];
+      const Corners<T, N> corners(b.input, sample, seat);
       const Pack<T, N> grad =
           load<N>(b.grad.data, (first + j) * b.grad.pitch + seat.channel, seat.has_channels && first + j < s.pixels);
       if (b.weight_grad) {
 #pragma unroll
-        for (int i = 0; i < N; ++i) weight_grad[i] += grad[i] * corners.blend(slope, i);
+        for (int i = 0; i < N; ++i) weight_grad[i] += grad[i] * corners.blend(sample, i);
       }
       if (!moves) continue;
       float dots[4] = {};
@@ -64,15 +64,15 @@ __global__ void __launch_bounds__(kBlock, 4) backward_kernel(Sampling s, Teams t
 #pragma unroll
         for (int k = 0; k < 4; ++k) dots[k] += grad[i] * factors[i] * corners.packs[k][i];
       }
-      const float upper = (1 - slope.right) * dots[0] + slope.right * dots[1];
-      const float lower = (1 - slope.right) * dots[2] + slope.right * dots[3];
+      const float upper = (1 - sample.right) * dots[0] + sample.right * dots[1];
+      const float lower = (1 - sample.right) * dots[2] + sample.right * dots[3];
       if (b.offset_grad) {
-        const float across = (1 - slope.down) * (dots[1] - dots[0]) + slope.down * (dots[3] - dots[2]);
+        const float across = (1 - sample.down) * (dots[1] - dots[0]) + sample.down * (dots[3] - dots[2]);
         const float y = lane_sum(lower - upper, 1, teams.size), x = lane_sum(across, 1, teams.size);
-        if (j == seat.rank) by_y = y * slope.mask, by_x = x * slope.mask;
+        if (j == seat.rank) by_y = y * sample.mask, by_x = x * sample.mask;
       }
       if (b.mask_grad) {
-        const float value = lane_sum((1 - slope.down) * upper + slope.down * lower, 1, teams.size);
+        const float value = lane_sum((1 - sample.down) * upper + sample.down * lower, 1, teams.size);
         if (j == seat.rank) by_mask = value;
       }
     }
@@ -91,39 +91,42 @@ __global__ void __launch_bounds__(kBlock, 4) backward_kernel(Sampling s, Teams t
   if (stream == 0 && seat.has_channels) store(b.weight_grad, (run * s.taps + tap) * s.in.c + seat.channel, weight_grad);
 }
 
-Index deform_runs(Tensor grad) { return ceil_div<Index>(grad.required().shape().pixels(), kRun); }
-SB_KERNEL(deform_runs);
+Index SB_KERNEL(deform_runs, Tensor grad_output) {
+  return ceil_div<Index>(grad_output.required().shape().pixels(), kRun);
+}
 
-Index deform_chunks(Tensor input, Tensor grad, Index groups) {
+Index SB_KERNEL(deform_chunks, Tensor input, Tensor grad_output, Index groups) {
   require(groups > 0, "expected at least one offset group");
   Index chunks = 0;
-  with_packs(input.required(), grad.required(), groups,
+  with_packs(input.required(), grad_output.required(), groups,
              [&](auto, auto pack) { chunks = Teams(input.shape().c, groups, pack).chunks; });
   return chunks;
 }
-SB_KERNEL(deform_chunks);
 
-void backward(const Sampling& s, Tensor input, Tensor weight, Tensor grad, Tensor offset_grad, Tensor mask_grad,
-              Tensor weight_grad) {
-  with_packs(input.required(), grad.required(), s.groups, [&](auto value, auto pack) {
+// Each in the form that `Backward` describes, or None.
+struct Gradients {
+  SB_FIELDS(Tensor offset, mask, weight);
+};
+
+void SB_KERNEL(deform_backward, const Deformation& deformation, Tensor input, Tensor weight, Tensor grad_output,
+               const Gradients& grads) {
+  const Sampling s = sampling_of(deformation);
+  with_packs(input.required(), grad_output.required(), s.groups, [&](auto value, auto pack) {
     using T = decltype(value);
     const Teams teams(s.in.c, s.groups, pack);
-    const Index runs = deform_runs(grad), images = teams.chunks * s.out.n;
+    const Index runs = deform_runs(grad_output), images = teams.chunks * s.out.n;
     const int span = lanes_for(teams.seats);
     const Backward<T> b{input.image<T>(s.in),
-                        grad.image<T>(s.out),
+                        grad_output.image<T>(s.out),
                         by_channel(weight.required(), s.taps * s.in.c),
-                        AnyMap(offset_grad, {images, 2 * s.groups * s.taps, s.out.h, s.out.w}),
-                        AnyMap(mask_grad, {images, s.groups * s.taps, s.out.h, s.out.w}),
-                        by_channel(weight_grad, runs * s.taps * s.in.c),
+                        AnyMap(grads.offset, {images, 2 * s.groups * s.taps, s.out.h, s.out.w}),
+                        AnyMap(grads.mask, {images, s.groups * s.taps, s.out.h, s.out.w}),
+                        by_channel(grads.weight, runs * s.taps * s.in.c),
                         span,
                         ceil_div<Index>(teams.seats, span)};
     launch(backward_kernel<T, decltype(pack)::value>, runs * s.taps * b.bands * kWarp, s.stream, s, teams, b);
   });
 }
-
-constexpr auto deform_backward = &with_sampling<backward, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
-SB_KERNEL(deform_backward);
 
 }  // namespace
 }  // namespace sb

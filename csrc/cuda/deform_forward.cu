@@ -36,17 +36,16 @@ __global__ void __launch_bounds__(kBlock, 6)
   if (seat.has_channels) store(output.data, pixel * output.pitch + seat.channel, total);
 }
 
-void forward(const Sampling& s, Tensor input, Tensor weight, Tensor bias, Tensor output) {
-  with_packs(input.required(), output.required(), s.groups, [&](auto value, auto pack) {
+void SB_KERNEL(deform_forward, const Deformation& deformation, Tensor input, Tensor weight, Tensor bias,
+               Tensor result) {
+  const Sampling s = sampling_of(deformation);
+  with_packs(input.required(), result.required(), s.groups, [&](auto value, auto pack) {
     using T = decltype(value);
     const Teams teams(s.in.c, s.groups, pack);
     launch(forward_kernel<T, decltype(pack)::value>, s.pixels * teams.seats, s.stream, s, teams, input.image<T>(s.in),
-           by_channel(weight.required(), s.taps * s.in.c), by_channel(bias, s.in.c), output.image<T>(s.out));
+           by_channel(weight.required(), s.taps * s.in.c), by_channel(bias, s.in.c), result.image<T>(s.out));
   });
 }
-
-constexpr auto deform_forward = &with_sampling<forward, Tensor, Tensor, Tensor, Tensor>;
-SB_KERNEL(deform_forward);
 
 }  // namespace
 }  // namespace sb

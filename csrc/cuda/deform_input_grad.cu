@@ -75,7 +75,8 @@ __global__ void __launch_bounds__(kBlock, 6)
       const Index sample = order[next < above_count ? above + next : beside + next - above_count];
       const Index source = sample / s.taps / s.groups, tap = sample % s.taps;
       const Place p = s.place(pixel_of(source, s.out), seat.group, tap);
-      mine = {source, int(tap), (p.top == at.y ? 1 - p.down : p.down) * (p.left == at.x ? 1 - p.right : p.right) * p.mask};
+      mine = {source, int(tap),
+              (p.top == at.y ? 1 - p.down : p.down) * (p.left == at.x ? 1 - p.right : p.right) * p.mask};
     }
     const Contribution* contributions = share(mine, seat.rank);
     const int count = !seat.has_channels ? 0 : total_count - first < teams.size ? int(total_count - first) : teams.size;
@@ -93,32 +94,29 @@ __global__ void __launch_bounds__(kBlock, 6)
 
 Index* by_cell(const Sampling& s, const Tensor& tensor) { return tensor.required().dense<Index>(cell_count(s) + 1); }
 
-void count(const Sampling& s, Tensor counts, Tensor cells) {
+void SB_KERNEL(deform_count, const Deformation& deformation, Tensor counts, Tensor cells) {
+  const Sampling s = sampling_of(deformation);
   launch(count_kernel, sample_count(s), s.stream, s, by_cell(s, counts), cells.dense<Index>(sample_count(s)));
 }
 
-void place(const Sampling& s, Tensor counts, Tensor starts, Tensor order) {
+void SB_KERNEL(deform_place, const Deformation& deformation, Tensor counts, Tensor starts, Tensor order) {
+  const Sampling s = sampling_of(deformation);
   launch(place_kernel, sample_count(s), s.stream, s, by_cell(s, counts), by_cell(s, starts),
          order.required().dense<Index>(sample_count(s)));
 }
 
-void gather(const Sampling& s, Tensor weight, Tensor grad, Tensor starts, Tensor order, Tensor input_grad) {
+void SB_KERNEL(deform_gather, const Deformation& deformation, Tensor weight, Tensor grad_output, Tensor starts,
+               Tensor order, Tensor grad_input) {
+  const Sampling s = sampling_of(deformation);
   require(s.taps <= INT32_MAX, "the kernel has too many taps");
-  with_packs(grad.required(), input_grad.required(), s.groups, [&](auto value, auto pack) {
+  with_packs(grad_output.required(), grad_input.required(), s.groups, [&](auto value, auto pack) {
     using T = decltype(value);
     const Teams teams(s.in.c, s.groups, pack);
     launch(gather_kernel<T, decltype(pack)::value>, s.in.pixels() * teams.seats, s.stream, s, teams,
-           by_channel(weight.required(), s.taps * s.in.c), grad.image<T>(s.out), by_cell(s, starts),
-           order.required().dense<Index>(sample_count(s)), input_grad.image<T>(s.in));
+           by_channel(weight.required(), s.taps * s.in.c), grad_output.image<T>(s.out), by_cell(s, starts),
+           order.required().dense<Index>(sample_count(s)), grad_input.image<T>(s.in));
   });
 }
-
-constexpr auto deform_count = &with_sampling<count, Tensor, Tensor>;
-constexpr auto deform_place = &with_sampling<place, Tensor, Tensor, Tensor>;
-constexpr auto deform_gather = &with_sampling<gather, Tensor, Tensor, Tensor, Tensor, Tensor>;
-SB_KERNEL(deform_count);
-SB_KERNEL(deform_place);
-SB_KERNEL(deform_gather);
 
 }  // namespace
 }  // namespace sb

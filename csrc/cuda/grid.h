@@ -1,7 +1,7 @@
 // The shape of every launch. Threads cooperate only within a warp, and all 32 lanes take part when they do.
 #pragma once
 
-#include "binding.h"
+#include "entry_point.h"
 
 namespace sb {
 
@@ -10,8 +10,7 @@ constexpr unsigned kAllLanes = 0xffffffffu;
 
 // torch's current device and stream.
 struct Stream {
-  int device;
-  Index handle;
+  SB_FIELDS(int device; Index handle);
 };
 
 }  // namespace sb

@@ -6,8 +6,7 @@ namespace {
 
 __global__ void nothing() {}
 
-void check_device(int device) { require_runnable(nothing, device); }
-SB_KERNEL(check_device);
+void SB_KERNEL(check_device, int device) { require_runnable(nothing, device); }
 
 }  // namespace
 }  // namespace sb

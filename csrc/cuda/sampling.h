@@ -41,7 +41,8 @@ struct Sampling {
   __device__ __forceinline__ Place place(Pixel at, Index group, Index tap) const {
     const Index channel = group * taps + tap;
     const float y = float(rows.origin(at.y, tap / columns.kernel)) + offset.get(at.image, 2 * channel, at.y, at.x);
-    const float x = float(columns.origin(at.x, tap % columns.kernel)) + offset.get(at.image, 2 * channel + 1, at.y, at.x);
+    const float x =
+        float(columns.origin(at.x, tap % columns.kernel)) + offset.get(at.image, 2 * channel + 1, at.y, at.x);
     const Neighbours<float> v = locate(y, float(in.h), Floor()), h = locate(x, float(in.w), Floor());
     return {int(v.lower), int(h.lower), v.fraction, h.fraction, mask ? mask.get(at.image, channel, at.y, at.x) : 1.0f};
   }
@@ -52,7 +53,8 @@ struct Sampling {
     const unsigned inside = (unsigned(p.top) < height ? across : 0) | (unsigned(p.top + 1) < height ? across << 2 : 0);
     const float upper = (1 - p.down) * p.mask, lower = p.down * p.mask;
     return {{upper * (1 - p.right), upper * p.right, lower * (1 - p.right), lower * p.right},
-            ((image * in.h + p.top) * in.w + p.left) * pitch, inside};
+            ((image * in.h + p.top) * in.w + p.left) * pitch,
+            inside};
   }
 };
 
@@ -65,7 +67,8 @@ struct Corners {
     const unsigned inside = seat.has_channels ? sample.inside : 0;
 #pragma unroll
     for (int k = 0; k < 4; ++k)
-      packs[k] = load<N>(input.data, sample.corner + seat.channel + (k / 2 * input.w + k % 2) * input.pitch, inside >> k & 1);
+      packs[k] =
+          load<N>(input.data, sample.corner + seat.channel + (k / 2 * input.w + k % 2) * input.pitch, inside >> k & 1);
   }
 
   __device__ __forceinline__ float blend(const Sample& sample, int i) const {
@@ -74,25 +77,29 @@ struct Corners {
   }
 };
 
-// Every entry point starts with the same arguments. This checks them, and calls `Run(sampling, tensors...)`.
-template <auto Run, class... Tensors>
-void with_sampling(int device, Index stream, Index channels, Index height, Index width, Index kernel_y, Index kernel_x,
-                   Index stride_y, Index stride_x, Index padding_y, Index padding_x, Index dilation_y, Index dilation_x,
-                   Tensor offset, Tensor mask, Tensors... tensors) {
-  constexpr Index kLimit = 1 << 24;
-  for (const Index size : {height, width, kernel_y, kernel_x, stride_y, stride_x, dilation_y, dilation_x})
-    require(size >= 1 && size <= kLimit, "a size, stride or dilation is out of range");
-  for (const Index padding : {padding_y, padding_x}) require(padding >= 0 && padding <= kLimit, "a padding is out of range");
-  const WindowAxis rows{kernel_y, stride_y, padding_y, dilation_y}, columns{kernel_x, stride_x, padding_x, dilation_x};
-  const Shape given = offset.required().shape();
-  const Shape in{given.n, channels, height, width};
-  const Shape out{given.n, channels, rows.output_size(height), columns.output_size(width)};
-  const Index taps = kernel_y * kernel_x, groups = given.c / (2 * taps);
-  require(groups > 0 && channels > 0 && channels % groups == 0 && out.pixels() > 0, "the offsets do not fit the input");
-  Run(Sampling{{device, stream}, rows, columns, in, out, taps, groups, out.pixels(),
-               AnyMap(offset, {out.n, 2 * groups * taps, out.h, out.w}),
-               AnyMap(mask, {out.n, groups * taps, out.h, out.w})},
-      tensors...);
+// What every entry point is told. The channels, the height and the width are the input's.
+struct Deformation {
+  SB_FIELDS(Stream stream; Index channels, height, width, kernel_y, kernel_x; Window window; Tensor offset, mask);
+};
+
+inline Sampling sampling_of(const Deformation& d) {
+  require(std::min(d.height, d.width) >= 1 && std::max(d.height, d.width) <= 1 << 24,
+          "the input's size is out of range");
+  const WindowAxes axes(d.window, d.kernel_y, d.kernel_x);
+  const Shape given = d.offset.required().shape();
+  const Shape in{given.n, d.channels, d.height, d.width}, out = axes.output(in, d.channels);
+  const Index taps = axes.taps(), groups = given.c / (2 * taps);
+  require(groups > 0 && d.channels % groups == 0, "the offsets do not fit the input");
+  return {d.stream,
+          axes.y,
+          axes.x,
+          in,
+          out,
+          taps,
+          groups,
+          out.pixels(),
+          AnyMap(d.offset, {out.n, 2 * groups * taps, out.h, out.w}),
+          AnyMap(d.mask, {out.n, groups * taps, out.h, out.w})};
 }
 
 }  // namespace sb

@@ -22,8 +22,11 @@ def load(instruction_set: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise ImportError("the extension was not built; install GCC or Clang, then reinstall steelblocks") from error
     library = ctypes.CDLL(_torch.EXTENSION_FILE)
-    functions = (library.torch_parallel_for, library.torch_get_num_threads)
-    module.set_thread_pool(*(ctypes.cast(function, ctypes.c_void_p).value for function in functions))
+    parallel_for, get_num_threads = (
+        ctypes.cast(function, ctypes.c_void_p).value
+        for function in (library.torch_parallel_for, library.torch_get_num_threads)
+    )
+    module.set_thread_pool(parallel_for=parallel_for, get_num_threads=get_num_threads)
     return module
 
 

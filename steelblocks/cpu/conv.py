@@ -7,7 +7,7 @@ from torch import Tensor
 from steelblocks.cpu import native
 from steelblocks.cpu.tensors import dense, empty, empty_image, flat, image, restore
 from steelblocks.ops.activation import ACTIVATION_CODES
-from steelblocks.ops.window import output_shape
+from steelblocks.ops.window import Window, output_shape
 
 
 class Packed(NamedTuple):
@@ -21,7 +21,9 @@ def _in_wider_groups(weight: Tensor, groups: int) -> Tensor:
     """Joins groups that would leave most of a vector empty. The filters get zeros for their neighbours' channels."""
     filters, channels, rows, columns = weight.shape
     width = filters // groups
-    joined = max(count for count in range(1, max(native.filter_panel_width(1) // width, 1) + 1) if groups % count == 0)
+    joined = max(
+        count for count in range(1, max(native.filter_panel_width(filters=1) // width, 1) + 1) if groups % count == 0
+    )
     blocks = weight.new_zeros(groups // joined, joined, width, joined, channels, rows, columns)
     blocks.diagonal(0, 1, 3).copy_(weight.reshape(-1, joined, width, channels, rows, columns).movedim(1, -1))
     return blocks.view(filters, joined * channels, rows, columns)
@@ -33,9 +35,9 @@ def pack(weight: Tensor, in_channels: int) -> Packed:
         weight = _in_wider_groups(weight, groups)
         groups = in_channels // weight.shape[1]
     filters, channels, rows, columns = weight.shape
-    width = native.filter_panel_width(filters // groups)
+    width = native.filter_panel_width(filters=filters // groups)
     panels = empty(groups, -(-filters // groups // width), rows, columns, channels, width)
-    native.pack_filters(flat(weight), in_channels, panels)
+    native.pack_filters(weight=flat(weight), in_channels=in_channels, result=panels)
     return Packed(panels, weight.shape)
 
 
@@ -55,8 +57,16 @@ def forward(
     skip_first: bool = False,
 ) -> list[Tensor]:
     result = empty_image(*output_shape(input.shape, weight.shape, window))
-    code = ACTIVATION_CODES[activation]
-    native.conv_forward(image(input), filters_of(weight), dense(bias), image(skip), result, code, skip_first, *window)
+    native.conv_forward(
+        input=image(input),
+        weight=filters_of(weight),
+        bias=dense(bias),
+        skip=image(skip),
+        result=result,
+        activation=ACTIVATION_CODES[activation],
+        skip_first=skip_first,
+        window=Window(*window),
+    )
     return [restore(result, input)]
 
 
@@ -78,13 +88,14 @@ def backward(
         raise NotImplementedError(
             "the convolution's fused activation is for inference; conv2d keeps it out of autograd"
         )
+    needs_input, needs_weight, needs_bias, _ = needs
     grad, weight = image(grad), flat(weight)
     grad_input = grad_weight = None
-    if needs[0]:
+    if needs_input:
         n, channels, height, width = input.shape
         grad_input = empty_image(n, channels, height, width)
-        native.conv_input_grad(grad, weight, grad_input, *window)
-    if needs[1]:
+        native.conv_input_grad(grad_output=grad, weight=weight, grad_input=grad_input, window=Window(*window))
+    if needs_weight:
         grad_weight = torch.empty_like(weight)
-        native.conv_weight_grad(image(input), grad, grad_weight, *window)
-    return [grad_input, grad_weight, grad.sum((0, 2, 3)) if needs[2] else None, grad]
+        native.conv_weight_grad(input=image(input), grad_output=grad, grad_weight=grad_weight, window=Window(*window))
+    return [grad_input, grad_weight, grad.sum((0, 2, 3)) if needs_bias else None, grad]

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -7,11 +8,14 @@ from steelblocks.cpu.tensors import image
 from steelblocks.ops.decode import levels_of, outputs
 
 
+class Level(NamedTuple):
+    boxes: Tensor
+    classes: Tensor
+    stride: int
+
+
 def forward(*tensors: Tensor, strides: Sequence[int]) -> list[Tensor]:
     (result,) = outputs(*tensors, strides=strides)
-    start = 0
-    for box, logits, stride in levels_of(tensors, strides):
-        end = start + box.shape[2] * box.shape[3]
-        native.decode_level(image(box), image(logits), result[:, :, None, start:end], stride)
-        start = end
+    levels = [Level(image(boxes), image(classes), stride) for boxes, classes, stride in levels_of(tensors, strides)]
+    native.decode(levels=levels, result=result)
     return [result]

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,13 @@ from steelblocks.layout import is_channels_last
 from steelblocks.ops.window import flatten, is_depthwise
 
 
+class Gradients(NamedTuple):
+    input: Tensor | None
+    offset: Tensor | None
+    weight: Tensor | None  # channels-last
+    mask: Tensor | None
+
+
 def forward(
     input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, **window: Any
 ) -> list[Tensor]:
@@ -17,7 +24,15 @@ def forward(
     direct = is_depthwise(input, weight) and not is_channels_last(input)  # that kernel writes either format
     result = empty(n, weight.shape[0], height, width) if direct else empty_image(n, weight.shape[0], height, width)
     mask = None if mask is None else flat(mask)
-    native.deform_forward(input.float(), flat(offset), flat(weight), dense(bias), mask, result, *flatten(**window))
+    native.deform_forward(
+        input=input.float(),
+        offset=flat(offset),
+        weight=flat(weight),
+        bias=dense(bias),
+        mask=mask,
+        result=result,
+        window=flatten(**window),
+    )
     return [result if direct else restore(result, input)]
 
 
@@ -34,13 +49,21 @@ def backward(
 ) -> list[Tensor | None]:
     grad = flat(grad) if is_depthwise(input, weight) else image(grad)
     input, offset, mask = input.float(), flat(offset), None if mask is None else flat(mask)
-    grad_input = torch.empty_like(input) if needs[0] else None
-    grad_offset = torch.empty_like(offset) if needs[1] else None
-    grad_weight = empty(*weight.permute(0, 2, 3, 1).shape) if needs[2] else None
-    grad_mask = torch.empty_like(mask) if mask is not None and needs[4] else None
-    native.deform_backward(
-        input, offset, flat(weight), mask, grad, grad_input, grad_offset, grad_weight, grad_mask, *flatten(**window)
+    needs_input, needs_offset, needs_weight, needs_bias, needs_mask = needs
+    grads = Gradients(
+        input=torch.empty_like(input) if needs_input else None,
+        offset=torch.empty_like(offset) if needs_offset else None,
+        weight=empty(*weight.permute(0, 2, 3, 1).shape) if needs_weight else None,
+        mask=torch.empty_like(mask) if mask is not None and needs_mask else None,
     )
-    if grad_weight is not None:
-        grad_weight = restore(grad_weight.permute(0, 3, 1, 2), weight)
-    return [grad_input, grad_offset, grad_weight, grad.sum((0, 2, 3)) if needs[3] else None, grad_mask]
+    native.deform_backward(
+        input=input,
+        offset=offset,
+        weight=flat(weight),
+        mask=mask,
+        grad_output=grad,
+        grads=grads,
+        window=flatten(**window),
+    )
+    grad_weight = None if grads.weight is None else restore(grads.weight.permute(0, 3, 1, 2), weight)
+    return [grads.input, grads.offset, grad_weight, grad.sum((0, 2, 3)) if needs_bias else None, grads.mask]

@@ -16,9 +16,9 @@ class Digest:
         """Its storage must stay where it is for as long as `holds` is called."""
         memory = x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
         self._cell[0] = self._expected
-        native.add_to_digest(memory, self._total)
+        native.add_to_digest(memory=memory, digest=self._total)
         self._expected = self._cell[0]
-        self._calls.append("add_to_digest", memory, self._total)
+        self._calls.append("add_to_digest", memory=memory, digest=self._total)
 
     def holds(self) -> bool:
         self._cell[0] = 0

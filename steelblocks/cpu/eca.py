@@ -33,18 +33,23 @@ def saved(input: Tensor, weight: Tensor) -> list[Tensor]:
 def forward(input: Tensor, weight: Tensor) -> list[Tensor]:
     x = _as(input, input)
     result, pooled = torch.empty_like(x), empty(2, *x.shape[:2])
-    native.eca_forward(x, dense(weight), is_channels_last(input), result, pooled)
+    native.eca_forward(
+        input=x, weight=dense(weight), channels_last=is_channels_last(input), result=result, pooled=pooled
+    )
     return [result, pooled]
 
 
 def backward(
     grad: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], input: Tensor, weight: Tensor
 ) -> list[Tensor | None]:
-    (pooled,), channels_last = extras, is_channels_last(input)
+    (pooled,), (needs_input, needs_weight), channels_last = extras, needs, is_channels_last(input)
     grad, gate_grad, input_grad = _as(grad, input), empty(*input.shape[:2]), None
-    native.eca_gate_sums(_as(input, input), grad, channels_last, gate_grad)
+    native.eca_gate_sums(input=_as(input, input), grad_output=grad, channels_last=channels_last, sums=gate_grad)
     offsets, weight_grad = through_gates(gate_grad, pooled, weight.float(), input.shape[2] * input.shape[3])
-    if needs[0]:
+    if needs_input:
+        _, gates = pooled
         input_grad = torch.empty_like(grad)
-        native.eca_input_gradient(grad, pooled[1], offsets, channels_last, input_grad)
-    return [input_grad, weight_grad if needs[1] else None]
+        native.eca_input_grad(
+            grad_output=grad, gates=gates, offsets=offsets, channels_last=channels_last, grad_input=input_grad
+        )
+    return [input_grad, weight_grad if needs_weight else None]

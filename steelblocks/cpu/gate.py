@@ -13,13 +13,21 @@ def _empty_like(x: Tensor) -> Tensor:
 
 def forward(skip: Tensor, value: Tensor, logits: Tensor) -> list[Tensor]:
     result = _empty_like(skip)
-    native.gate_forward(pixel_map(skip), pixel_map(value), pixel_map(logits), result)
+    native.gate_forward(skip=pixel_map(skip), value=pixel_map(value), logits=pixel_map(logits), result=result)
     return [restore(result, skip)]
 
 
 def backward(
     grad: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], skip: Tensor, value: Tensor, logits: Tensor
 ) -> list[Tensor | None]:
-    grads = [_empty_like(x) if need else None for x, need in zip((value, logits), needs[1:], strict=True)]
-    native.gate_backward(pixel_map(grad), pixel_map(value), pixel_map(logits), *grads)
-    return [grad, *grads]
+    _, needs_value, needs_logits = needs
+    grad_value = _empty_like(value) if needs_value else None
+    grad_logits = _empty_like(logits) if needs_logits else None
+    native.gate_backward(
+        grad_output=pixel_map(grad),
+        value=pixel_map(value),
+        logits=pixel_map(logits),
+        grad_value=grad_value,
+        grad_logits=grad_logits,
+    )
+    return [grad, grad_value, grad_logits]

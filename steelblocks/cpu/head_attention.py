@@ -8,5 +8,5 @@ from steelblocks.ops.head_attention import values
 def forward(x: Tensor) -> list[Tensor]:
     n, channels, height, width = x.shape
     result = empty_image(n, channels // 2, height, width)
-    native.head_attention_forward(image(x), result)
+    native.head_attention_forward(input=image(x), result=result)
     return [restore(result, x), values(x)]

@@ -7,14 +7,17 @@ from steelblocks.cpu import native
 from steelblocks.cpu.conv import filters_of
 from steelblocks.cpu.tensors import dense, empty_image, pixel_map, restore
 from steelblocks.ops.activation import ACTIVATION_CODES
-from steelblocks.ops.joined_conv import MAX_PARTS, result_shape
+from steelblocks.ops.joined_conv import result_shape
 
 
 def forward(*tensors: Any, scales: Sequence[int], activation: str) -> list[Tensor]:
     *parts, weight, bias = tensors
     result = empty_image(*result_shape(parts[0], weight, scales[0]))
-    absent = [None] * (MAX_PARTS - len(parts))
     native.joined_conv_forward(
-        *map(pixel_map, parts), *absent, filters_of(weight), dense(bias), result, ACTIVATION_CODES[activation]
+        parts=[*map(pixel_map, parts)],
+        weight=filters_of(weight),
+        bias=dense(bias),
+        result=result,
+        activation=ACTIVATION_CODES[activation],
     )
     return [restore(result, parts[0])]

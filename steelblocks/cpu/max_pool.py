@@ -5,9 +5,11 @@ from torch import Tensor
 from steelblocks.cpu import native
 from steelblocks.cpu.tensors import empty_image, image, restore
 from steelblocks.ops.max_pool import result_shape
+from steelblocks.ops.window import flatten
 
 
 def forward(x: Tensor, **options: Any) -> list[Tensor]:
     result = empty_image(*result_shape(x, **options))
-    native.max_pool_forward(image(x), result, *options["size"], *options["stride"], *options["padding"], 1, 1)
+    (rows, columns), window = options["size"], flatten(options["stride"], options["padding"], (1, 1))
+    native.max_pool_forward(input=image(x), result=result, rows=rows, columns=columns, window=window)
     return [restore(result, x)]

@@ -11,7 +11,7 @@ the fusion's, which gives one matrix, `mix`, from the hidden channels to the fus
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,15 @@ from steelblocks.cpu.tensors import empty, empty_image
 from steelblocks.layout import is_channels_last
 from steelblocks.ops.edges import sobel_kernels
 from steelblocks.ops.sobel_stem import Norm, needs_branches, result_shape, unpack
+
+_STATISTICS, _EPS = slice(2, 4), 4  # rows of `Stem.norms`
+
+
+class StemWeights(NamedTuple):
+    texture: Tensor
+    mix: Tensor
+    reduce: Tensor
+    norms: Tensor
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -34,11 +43,11 @@ def _table(norms: Sequence[Norm], eps: Sequence[float]) -> Tensor:
     rows = [norm.weight if norm[row] is None else norm[row] for row in range(4) for norm in norms]
     values = torch.cat(rows).view(4, -1)  # type: ignore[arg-type]
     table = values.new_full((5, values.shape[1]), eps[0], dtype=torch.float32)
-    table[:4] = values
+    table[:_EPS] = values
     start = 0
     for norm, value in zip(norms, eps, strict=False):
         if value != eps[0]:
-            table[4, start : start + len(norm.weight)] = value
+            table[_EPS, start : start + len(norm.weight)] = value
         start += len(norm.weight)
     return table
 
@@ -47,7 +56,7 @@ class Stem:
     """One call's arguments. `texture`, `mix`, `attention` and `reduce` are contiguous fp32.
 
     `norms` has a column for each BatchNorm channel, norm after norm, and rows of weight, bias, mean, variance and eps.
-    `gates`, 2×N×C, turns the gated features' gradient into the features': a factor, then a term. `corrections` has the
+    `gates`, 2×N×C, turns the gated features' gradient into the features': a factor, then a term. `grad_means` has the
     columns of `norms`, and holds what a BatchNorm on batch statistics takes from its output's gradient g: the mean of
     g times the normalised input, then the mean of g.
     """
@@ -67,7 +76,7 @@ class Stem:
         interleaved = pixels.shape[1] == 3 and (pixels.stride(1), pixels.stride(3)) == (1, 3)
         if pixels.stride(3) != 1 and not interleaved:
             pixels = pixels.contiguous()
-        self.common = pixels, self.texture, self.mix, norms
+        self.pixels, self.packed = pixels, StemWeights(self.texture, self.mix, self.reduce, norms)
         self.empty_map = empty_image if is_channels_last(image) else empty
 
     def _parts(self, *shape: int) -> Tensor:
@@ -79,14 +88,16 @@ class Stem:
     def moments(self, of_fusion: bool) -> Tensor:
         """The mean and the biased variance of the hidden channels, or the fused ones, before their BatchNorms."""
         sums = self._parts(2, self.channels if of_fusion else self.hidden)
-        native.stem_moments(*self.common, of_fusion, sums)
+        native.stem_moments(image=self.pixels, weights=self.packed, of_fusion=of_fusion, sums=sums)
         mean, square = sums.sum(0) / (self.image.numel() // self.image.shape[1])
         return torch.stack([mean, (square - mean * mean).clamp_min(0)])
 
     def result(self) -> tuple[Tensor, Tensor]:
         """The operation's result, and 2×N×C of the features' means and gates. Without ECA the gates are 1."""
         result, pooled = self.empty_map(*self.result_shape), empty(2, len(self.image), self.channels)
-        native.stem_forward(*self.common, self.attention, self.reduce, result, pooled)
+        native.stem_forward(
+            image=self.pixels, weights=self.packed, attention=self.attention, result=result, pooled=pooled
+        )
         return result, pooled
 
     def reduction_sums(self, grad: Tensor) -> Tensor:
@@ -96,10 +107,10 @@ class Stem:
         derivative of SiLU there.
         """
         sums = self._parts(9 * self.channels + 4, self.channels)
-        native.stem_reduction_sums(*self.common, self.reduce, grad.float(), sums)
+        native.stem_reduction_sums(image=self.pixels, weights=self.packed, grad_output=grad.float(), sums=sums)
         return sums.unflatten(0, (len(self.image), -1)).sum(1).float()
 
-    def branch_sums(self, grad: Tensor, gates: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor]:
+    def branch_sums(self, grad: Tensor, gates: Tensor, grad_means: Tensor) -> tuple[Tensor, Tensor]:
         """With g the gradient of the branches' BatchNorms, t their normalised input and p the image's 3×3 patches:
 
         (C + 2)×hidden, of the gradient of `mix`, Σ g·t and Σ g; and (C + 1)×taps, of Σ g·p and Σ t·p for the texture's
@@ -107,13 +118,29 @@ class Stem:
         """
         mix_sums = self._parts(self.channels + 2, self.hidden)
         patch_sums = self._parts(self.channels + 1, 9 * self.image.shape[1])
-        native.stem_branch_sums(*self.common, self.reduce, grad.float(), gates, corrections, mix_sums, patch_sums)
+        native.stem_branch_sums(
+            image=self.pixels,
+            weights=self.packed,
+            grad_output=grad.float(),
+            gates=gates,
+            grad_means=grad_means,
+            mix_sums=mix_sums,
+            patch_sums=patch_sums,
+        )
         return mix_sums.sum(0).float(), patch_sums.sum(0).float()
 
-    def image_gradient(self, grad: Tensor, gates: Tensor, corrections: Tensor, filters: Tensor) -> Tensor:
+    def image_gradient(self, grad: Tensor, gates: Tensor, grad_means: Tensor, filters: Tensor) -> Tensor:
         """`filters` gives the hidden channels from the image: hidden×in_channels×3×3."""
         result = self.empty_map(*self.image.shape).zero_()
-        native.stem_image_gradient(*self.common, self.reduce, grad.float(), gates, corrections, filters, result)
+        native.stem_image_grad(
+            image=self.pixels,
+            weights=self.packed,
+            grad_output=grad.float(),
+            gates=gates,
+            grad_means=grad_means,
+            filters=filters,
+            grad_image=result,
+        )
         return result
 
     def _columns(self) -> list[slice]:
@@ -133,11 +160,11 @@ class Stem:
         from_batch = [own for own, norm in zip(branches, stem.given_norms, strict=False) if norm.mean is None]
         if from_batch:
             columns = slice(from_batch[0].start, from_batch[-1].stop)
-            norms[2:4, columns] = stem.moments(of_fusion=False)[:, columns]
+            norms[_STATISTICS, columns] = stem.moments(of_fusion=False)[:, columns]
         if stem.given_norms[2].mean is None:
-            norms[2:4, fusion] = stem.moments(of_fusion=True)
+            norms[_STATISTICS, fusion] = stem.moments(of_fusion=True)
         result, pooled = stem.result()
-        return [result, norms[2:4].clone(), norms, pooled]
+        return [result, norms[_STATISTICS].clone(), norms, pooled]
 
     @classmethod
     def backward(
@@ -152,28 +179,29 @@ class Stem:
         n, _, height, width = self.image.shape
         channels, half, count = self.channels, self.channels // 2, n * height * width
         edges, texture, fusion = self._columns()
-        corrections = self.norms.new_zeros(2, self.norms.shape[1])
+        grad_means = self.norms.new_zeros(2, self.norms.shape[1])
 
         def norm_grads(index: int, columns: slice, sums: Tensor) -> list[Tensor | None]:
             if self.given_norms[index].mean is None:
-                corrections[:, columns] = sums / count
+                grad_means[:, columns] = sums / count
             return [*sums, None, None]
 
         sums = self.reduction_sums(grad)
+        (_, factors), (needs_image, *_) = pooled, needs
         ungated = sums[:, : 9 * channels].unflatten(1, (9, channels))
-        reduce_grad = (ungated * pooled[1, :, None, None]).sum(0).permute(1, 2, 0).unflatten(2, (3, 3))
+        reduce_grad = (ungated * factors[:, None, None]).sum(0).permute(1, 2, 0).unflatten(2, (3, 3))
         if self.attention is None:
-            offsets, attention_grad = torch.zeros_like(pooled[1]), None
+            offsets, attention_grad = torch.zeros_like(factors), None
         else:
             gate_grad = (ungated * self.reduce.flatten(2).permute(2, 0, 1)).sum((1, 2))
             offsets, attention_grad = through_gates(gate_grad, pooled, self.attention, height * width)
-        gates = torch.stack([pooled[1], offsets])
+        gates = torch.stack([factors, offsets])
         norm_sums = sums[:, 9 * channels :].unflatten(1, (2, 2))
         fusion_norm = norm_grads(2, fusion, (norm_sums * gates.transpose(0, 1)[:, :, None]).sum((0, 1)))
         if not needs_branches(needs):
             return [None] * 4 + [attention_grad, reduce_grad] + [None] * 8 + fusion_norm
 
-        mix_sums, patch_sums = self.branch_sums(grad, gates, corrections)
+        mix_sums, patch_sums = self.branch_sums(grad, gates, grad_means)
         edge_norm = norm_grads(0, edges, mix_sums[channels:, edges])
         texture_norm = norm_grads(1, texture, mix_sums[channels:, texture])
         mix_grad = mix_sums[:channels]
@@ -181,10 +209,10 @@ class Stem:
         fusion_grad = torch.cat([_product(mix_grad[:, edges], self.edge_mix.t()), mix_grad[:, texture]], 1)
         # BatchNorm's backward pass is linear, so it can follow the sums over the patches.
         weight, _, _, variance, eps = self.norms[:, texture, None]
-        mean_product, mean_grad = corrections[:, texture, None]
+        mean_product, mean_grad = grad_means[:, texture, None]
         texture_grad = patch_sums[:half] - mean_product * patch_sums[half:channels] - mean_grad * patch_sums[channels]
         texture_grad = (texture_grad * (weight * (variance + eps).rsqrt())).view(self.texture.shape)
-        image_grad = self.image_gradient(grad, gates, corrections, self._filters()) if needs[0] else None
+        image_grad = self.image_gradient(grad, gates, grad_means, self._filters()) if needs_image else None
         weight_grads = [edge_mix_grad, texture_grad, fusion_grad[:, :, None, None], attention_grad, reduce_grad]
         return [image_grad, *weight_grads, *edge_norm, *texture_norm, *fusion_norm]
 

@@ -14,7 +14,7 @@ _CPU = torch.device("cpu")
 def _with_huge_pages(x: Tensor) -> Tensor:
     """Filling a large, fresh tensor otherwise costs more in page faults than in arithmetic."""
     if x.nbytes >= 4 << 20:
-        native.prefer_huge_pages(x)
+        native.prefer_huge_pages(tensor=x)
     return x
 
 
@@ -71,5 +71,5 @@ def restore(result: Tensor, like: Tensor) -> Tensor:
 def _copy(source: Tensor, destination: Tensor) -> Tensor:
     if source.dtype != torch.float32:
         return destination.copy_(source)
-    native.reformat(source, destination)
+    native.reformat(source=source, destination=destination)
     return destination

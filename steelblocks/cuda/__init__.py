@@ -1,6 +1,7 @@
 """The CUDA C++ back end. Importing it raises ImportError, with the reason, if it cannot run on the current device."""
 
 import importlib
+from typing import NamedTuple
 
 import torch
 
@@ -10,7 +11,7 @@ except ModuleNotFoundError as error:
     raise ImportError("the CUDA module was not built; put nvcc on PATH, then reinstall steelblocks") from error
 
 try:
-    native.check_device(torch.cuda.current_device())
+    native.check_device(device=torch.cuda.current_device())
 except RuntimeError as error:
     raise ImportError(
         f"the CUDA module cannot run here ({error}); update the driver, or reinstall steelblocks with an nvcc that the "
@@ -18,6 +19,10 @@ except RuntimeError as error:
     ) from error
 
 
-def current_stream() -> tuple[int, int]:
-    """The current device's index and its current stream's handle, which every kernel takes first."""
-    return torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream
+class Stream(NamedTuple):
+    device: int
+    handle: int
+
+
+def current_stream() -> Stream:
+    return Stream(torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream)

@@ -18,6 +18,8 @@ from steelblocks import _torch, backends
 
 MAX_BYTES = 128 << 20  # a call that needs more is so long that its Python does not count
 
+_Late = Callable[[list[Tensor]], Any]  # takes the tensors in the slots
+
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
@@ -87,9 +89,9 @@ class _Recorder(_torch.DispatchMode):
     def _add_step(self, function: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> None:
         self.steps.append(_Step(function, *map_aggregate((args, kwargs), self.refer)))  # type: ignore[misc]
 
-    def note_kernel(self, name: str, args: Sequence[Any]) -> None:
+    def note_kernel(self, name: str, arguments: dict[str, Any]) -> None:
         if name != "prefer_huge_pages":
-            self._add_step(name, *args)
+            self._add_step(name, **arguments)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -142,30 +144,32 @@ def _place(buffers: Sequence[_Buffer]) -> int:
     return max((buffer.start + buffer.size for buffer in buffers), default=0)
 
 
-def _bind_late(function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[list[Tensor]], object]:
-    """A step with views of an input or a result, which lie somewhere else in each call."""
-    places = [(index, x) for index, x in enumerate(args) if type(x) is _View]
+def _filler(x: Any) -> _Late | None:
+    """A function that gives `x` with tensors in place of its views, or None if it holds none. It visits only those."""
+    if type(x) is _View:
+        return lambda slots: x.within(slots[x.buffer.slot])
+    if not isinstance(x, tuple | list | dict):
+        return None
+    template: Any = dict(x) if isinstance(x, dict) else list(x)
+    items = x.items() if isinstance(x, dict) else enumerate(x)
+    places = [(key, filler) for key, item in items if (filler := _filler(item))]
+    make = getattr(x, "_make", None)
 
-    def resolve(slots: list[Tensor], x: Any) -> Any:
-        return x.within(slots[x.buffer.slot]) if type(x) is _View else x
+    def fill(slots: list[Tensor]) -> Any:
+        filled = template.copy()
+        for key, filler in places:
+            filled[key] = filler(slots)
+        return filled if make is None else make(filled)
 
-    def call_nested(slots: list[Tensor]) -> None:
-        given, named = map_aggregate((args, kwargs), functools.partial(resolve, slots))  # type: ignore[misc]
-        function(*given, **named)
-
-    def call_flat(slots: list[Tensor]) -> None:
-        given = list(args)
-        for index, view in places:
-            given[index] = view.within(slots[view.buffer.slot])
-        function(*given, **kwargs)
-
-    return call_flat if len(places) == len(_late_views((args, kwargs))) else call_nested
+    return fill if places else None
 
 
-def _late_views(arguments: Any) -> list[_View]:
-    found: list[_View] = []
-    map_aggregate(arguments, lambda x: found.append(x) if type(x) is _View else None)
-    return found
+def _bind_late(function: Callable[..., Any], args: Any, kwargs: Any) -> _Late | None:
+    """A step with views of an input or a result, which lie somewhere else in each call. None if it has none."""
+    given, named, kwargs = _filler(args), _filler(kwargs), dict(kwargs)
+    if given is None and named is None:
+        return None
+    return lambda slots: function(*(given(slots) if given else args), **(named(slots) if named else kwargs))
 
 
 class Program:
@@ -183,15 +187,15 @@ class Program:
 
         for function, *arguments in recorder.steps:
             args, kwargs = map_aggregate(arguments, resolve)  # type: ignore[misc]
-            if _late_views((args, kwargs)):
-                function = getattr(cpu.native, function) if isinstance(function, str) else function
-                self._steps.append((_bind_late(function, args, kwargs), True))
+            target = getattr(cpu.native, function) if isinstance(function, str) else function
+            if late := _bind_late(target, args, kwargs):
+                self._steps.append((late, True))
             elif not isinstance(function, str):
                 self._steps.append((functools.partial(function, *args, **kwargs), False))
             else:
                 if not self._steps or not isinstance(self._steps[-1][0], cpu.native.Calls):
                     self._steps.append((cpu.native.Calls(), False))
-                self._steps[-1][0].append(function, *args)  # type: ignore[attr-defined]
+                self._steps[-1][0].append(function, **kwargs)  # type: ignore[attr-defined]
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         slots = [*inputs, *[self._empty((size + 3) // 4) for size in self._sizes]]

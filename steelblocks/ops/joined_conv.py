@@ -15,8 +15,6 @@ from steelblocks.layout import empty_map
 from steelblocks.ops.conv import conv2d, takes_as_is, takes_fp32
 from steelblocks.ops.operation import Operation, needs_grad
 
-MAX_PARTS = 4
-
 
 def reference(*tensors: Any, scales: Sequence[int], activation: str) -> list[Tensor]:
     *parts, weight, bias = tensors
@@ -40,7 +38,7 @@ def _flops(*tensors: Any, scales: Sequence[int], activation: str) -> int:
 
 def _supports(backend: str, *tensors: Any, scales: Sequence[int], activation: str) -> bool:
     if backend == "cpu":
-        return len(scales) <= MAX_PARTS and takes_fp32(*tensors) and not needs_grad(*tensors)
+        return takes_fp32(*tensors) and not needs_grad(*tensors)
     *parts, weight, _ = tensors
     shape = result_shape(parts[0], weight, scales[0])
     aligned = all(result_shape(x, weight, scale) == shape for x, scale in zip(parts, scales, strict=True))

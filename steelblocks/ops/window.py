@@ -2,13 +2,24 @@
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 IntPair = int | Sequence[int]
 LIMIT = 2**24  # fp32 holds every whole coordinate up to here
+
+
+class Window(NamedTuple):
+    """How a window moves, whatever its size."""
+
+    stride_y: int
+    stride_x: int
+    padding_y: int
+    padding_x: int
+    dilation_y: int
+    dilation_x: int
 
 
 def pair(name: str, value: Any, minimum: int) -> list[int]:
@@ -24,16 +35,15 @@ def pair(name: str, value: Any, minimum: int) -> list[int]:
 
 
 def output_shape(input: Sequence[int], weight: Sequence[int], window: Sequence[int]) -> tuple[int, int, int, int]:
-    """From the two shapes, and the six integers that `flatten` gives."""
+    """From the two shapes, and a `Window`'s six integers."""
     stride_y, stride_x, padding_y, padding_x, dilation_y, dilation_x = window
     height = (input[2] + 2 * padding_y - dilation_y * (weight[2] - 1) - 1) // stride_y + 1
     width = (input[3] + 2 * padding_x - dilation_x * (weight[3] - 1) - 1) // stride_x + 1
     return input[0], weight[0], height, width
 
 
-def flatten(stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...]:
-    """A window's six integers, as the C++ kernels take them."""
-    return *stride, *padding, *dilation
+def flatten(stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]) -> Window:
+    return Window(*stride, *padding, *dilation)
 
 
 def is_depthwise(input: Tensor, weight: Tensor) -> bool:

@@ -23,7 +23,7 @@ def kept(instruction_set, monkeypatch):
     algorithms = []
     for name in ("conv_forward", "conv_input_grad", "conv_weight_grad"):
         kernel = getattr(cpu.native, name)
-        monkeypatch.setattr(cpu.native, name, lambda *args, run=kernel: algorithms.append(ALGORITHMS[run(*args)]))
+        monkeypatch.setattr(cpu.native, name, lambda run=kernel, **named: algorithms.append(ALGORITHMS[run(**named)]))
     return algorithms
 
 

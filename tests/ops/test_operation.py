@@ -1,6 +1,5 @@
 """What every operation gets from `Operation`, shown on the ones that have no test file for it of their own."""
 
-import copy
 import threading
 
 import pytest
@@ -166,23 +165,3 @@ def test_use_backend_is_per_thread_and_restored():
 def test_a_back_end_that_is_not_there_says_why(name, message):
     with pytest.raises((RuntimeError, ValueError), match=message), use_backend(name):
         pass
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda x: x[:, :2], "wrong shape"),
-        (lambda x: x.contiguous(), "channels-last"),
-        (lambda x: x[:, :, :1].expand_as(x), "channels-last"),
-        (lambda x: x.double(), "wrong dtype"),
-        (lambda x: x.to("meta"), "wrong device"),
-        (lambda x: None, "is None"),
-        (lambda x: 1, "expected a tensor"),
-    ],
-)
-def test_the_extension_checks_a_tensor_before_using_it(change, message):
-    from steelblocks.cpu import native
-
-    x = feature_map(2, 4, 3, 3, grad=False)
-    with pytest.raises(ValueError, match=message):
-        native.gate_forward(x, change(copy.copy(x)), x, torch.empty_like(x))

@@ -8,19 +8,18 @@
 namespace sb {
 namespace {
 
-void joined_conv_forward(const Tensor& part0, const Tensor& part1, const Tensor& part2, const Tensor& part3,
-                         const Tensor& weight_tensor, const Tensor& bias, const Tensor& result, Activation activation) {
+void SB_KERNEL(joined_conv_forward, const std::vector<Tensor>& parts, const Tensor& weight, const Tensor& bias,
+               const Tensor& result, Activation activation) {
   const auto out = result.image();
-  std::vector<Image<float>> parts;
+  std::vector<Image<float>> maps;
   Index channels = 0;
-  for (const Tensor* tensor : {&part0.required(), &part1, &part2, &part3})
-    if (*tensor) {
-      const auto& part = parts.emplace_back(tensor->image());
-      require(part.n == out.n && tensor->count() > 0 && out.h % part.h == 0 && out.w % part.w == 0,
-              "a part's size does not divide the result's");
-      channels += part.c;
-    }
-  const Filters filters(weight_tensor, channels, out.c);
+  for (const Tensor& tensor : parts) {
+    const auto& part = maps.emplace_back(tensor.image());
+    require(part.n == out.n && tensor.count() > 0 && out.h % part.h == 0 && out.w % part.w == 0,
+            "a part's size does not divide the result's");
+    channels += part.c;
+  }
+  const Filters filters(weight, channels, out.c);
   require(filters.c == channels && filters.h * filters.w == 1, "expected dense 1×1 weights");
   require(result.count() > 0, "the result is empty");
   const PackedWeights weights(filters.group(0));
@@ -31,7 +30,7 @@ void joined_conv_forward(const Tensor& part0, const Tensor& part1, const Tensor&
     for_blocks(mine, block, [&](Range pixels) {
       Prefetcher upcoming;
       float* first = joined;
-      for (const Image<float>& part : parts) {
+      for (const Image<float>& part : maps) {
         const Index down = out.h / part.h, across = out.w / part.w;
         for (Index pixel = pixels.begin, count; pixel < pixels.end; pixel += count) {
           const Index x = pixel % out.w;
@@ -50,7 +49,6 @@ void joined_conv_forward(const Tensor& part0, const Tensor& part1, const Tensor&
     });
   });
 }
-SB_KERNEL(joined_conv_forward);
 
 }  // namespace
 }  // namespace sb

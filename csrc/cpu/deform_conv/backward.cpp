@@ -256,15 +256,19 @@ void backward_by_slab(const Deformation& d, const Flat& grad, const Targets& all
   offset_sums.add_up(), mask_sums.add_up();
 }
 
+// Any may be None. The weight's is channels-last.
+struct Gradients {
+  SB_FIELDS(Tensor input, offset, weight, mask);
+};
+
 // The output's gradient must be channels-last unless the weights are depthwise.
-void deform_backward(const Tensor& input, const Tensor& offset, const Tensor& weight, const Tensor& mask,
-                     const Tensor& grad_tensor, const Tensor& grad_input, const Tensor& grad_offset,
-                     const Tensor& grad_weight, const Tensor& grad_mask, SB_WINDOW_PARAMETERS) {
-  const Deformation d(input, offset, weight, mask, SB_WINDOW(weight.shape().h, weight.shape().w));
-  const Flat grad = grad_tensor.required().strided(d.output);
-  if (!d.is_depthwise()) grad_tensor.image(d.output);
-  const Targets all{grad_input.strided(d.input), grad_offset.strided(d.offset), grad_mask.strided(d.mask),
-                    grad_weight.dense(weight.count())};
+void SB_KERNEL(deform_backward, const Tensor& input, const Tensor& offset, const Tensor& weight, const Tensor& mask,
+               const Tensor& grad_output, const Gradients& grads, const Window& window) {
+  const Deformation d(input, offset, weight, mask, window);
+  const Flat grad = grad_output.required().strided(d.output);
+  if (!d.is_depthwise()) grad_output.image(d.output);
+  const Targets all{grads.input.strided(d.input), grads.offset.strided(d.offset), grads.mask.strided(d.mask),
+                    grads.weight.dense(weight.count())};
   const Index threads = threads_for(2 * d.work()), images = d.input.n;
   if (d.divides_by_slab(threads)) return backward_by_slab(d, grad, all, threads);
   const bool together = !d.is_depthwise() && all.gathers() && (images % threads == 0 || images > 4 * threads);
@@ -297,7 +301,6 @@ void deform_backward(const Tensor& input, const Tensor& offset, const Tensor& we
     });
   }
 }
-SB_KERNEL(deform_backward);
 
 }  // namespace
 }  // namespace sb

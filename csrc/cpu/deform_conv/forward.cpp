@@ -121,13 +121,12 @@ void forward_grouped(const Deformation& d, const float* bias, const Image<float>
 }
 
 // The result must be channels-last unless the weights are depthwise.
-void deform_forward(const Tensor& input, const Tensor& offset, const Tensor& weight, const Tensor& bias,
-                    const Tensor& mask, const Tensor& result, SB_WINDOW_PARAMETERS) {
-  const Deformation d(input, offset, weight, mask, SB_WINDOW(weight.shape().h, weight.shape().w));
+void SB_KERNEL(deform_forward, const Tensor& input, const Tensor& offset, const Tensor& weight, const Tensor& bias,
+               const Tensor& mask, const Tensor& result, const Window& window) {
+  const Deformation d(input, offset, weight, mask, window);
   if (d.is_depthwise()) forward_depthwise(d, bias.dense(d.output.c), result.required().strided(d.output));
   else forward_grouped(d, bias.dense(d.output.c), result.required().image(d.output));
 }
-SB_KERNEL(deform_forward);
 
 }  // namespace
 }  // namespace sb

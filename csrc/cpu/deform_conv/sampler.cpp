@@ -3,10 +3,10 @@
 namespace sb {
 
 Deformation::Deformation(const Tensor& input_tensor, const Tensor& offset_tensor, const Tensor& weight_tensor,
-                         const Tensor& mask_tensor, const Window& window)
+                         const Tensor& mask_tensor, const Window& steps)
     : input(input_tensor.strided()),
       weight(weight_tensor.strided()),
-      window(window),
+      window(steps, weight.h, weight.w),
       output(window.output(input, weight.n)),
       taps(window.taps()),
       pixels(output.h * output.w),

@@ -19,7 +19,7 @@ constexpr Index kSlabChannels = kSlabVectors * kLanes;
 struct Deformation {
   Strided<float> input;
   Flat weight;
-  Window window;
+  WindowAxes window;
   Shape output;
   Index taps, pixels, offset_groups;
   Flat offset, mask;

@@ -117,8 +117,8 @@ __attribute__((noinline)) Vec attend(const Vec* queries, const float* entries, I
   return total * std::exp2(-shift);
 }
 
-void attention_forward(const Tensor& input, const Tensor& result, const Tensor& saved) {
-  const Heads heads(input, saved);
+void SB_KERNEL(attention_forward, const Tensor& qkv, const Tensor& result, const Tensor& saved) {
+  const Heads heads(qkv, saved);
   const Image<float> out = result.required().image(heads.output);
   const Index length = heads.length, pitch = heads.qkv.pitch;
   parallel_ranges(heads.count * heads.vectors, heads.count * heads.vectors * length * 16, [&](Range tasks) {
@@ -144,7 +144,6 @@ void attention_forward(const Tensor& input, const Tensor& result, const Tensor& 
     }
   });
 }
-SB_KERNEL(attention_forward);
 
 // One vector of queries. Lanes past the end have no gradient, so they add nothing to the keys' and the values'.
 struct Queries {
@@ -192,16 +191,16 @@ void backward_head(const Heads& heads, Index head, const Image<float>& grad, con
 }
 
 // A thread takes whole heads.
-void attention_backward(const Tensor& input, const Tensor& saved, const Tensor& grad_result, const Tensor& grad_input) {
-  const Heads heads(input, saved);
-  const Image<float> grad = grad_result.required().image(heads.output), out = grad_input.required().image(heads.qkv);
+void SB_KERNEL(attention_backward, const Tensor& qkv, const Tensor& saved, const Tensor& grad_output,
+               const Tensor& grad_qkv) {
+  const Heads heads(qkv, saved);
+  const Image<float> grad = grad_output.required().image(heads.output), out = grad_qkv.required().image(heads.qkv);
   parallel_ranges(heads.count, heads.count * heads.vectors * heads.length * 32, [&](Range mine) {
     const Scratch<Queries> queries(heads.vectors);
     for (Index head = mine.begin; head < mine.end; ++head)
       (heads.is_sharp(head) ? backward_head<true> : backward_head<false>)(heads, head, grad, out, queries);
   });
 }
-SB_KERNEL(attention_backward);
 
 }  // namespace
 }  // namespace sb

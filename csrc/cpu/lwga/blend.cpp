@@ -69,47 +69,48 @@ struct Blend {
   }
 };
 
-void blend_forward(const Tensor& near_map, const Tensor& far_map, const Tensor& weight, const Tensor& bias,
-                   const Tensor& saved_planes, const Tensor& result) {
-  const Blend blend(near_map, far_map, saved_planes);
-  const Image<float> near = blend.near, far = blend.far, out = result.required().image(near);
+void SB_KERNEL(blend_forward, const Tensor& near, const Tensor& far, const Tensor& weight, const Tensor& bias,
+               const Tensor& saved, const Tensor& result) {
+  const Blend blend(near, far, saved);
+  const Image<float> near_map = blend.near, far_map = blend.far, out = result.required().image(near_map);
   const float *const weights = weight.required().dense(4 * kTaps), *const biases = bias.required().dense(2);
   const Index area = blend.area;
-  const float per_channel = 0.5f / near.c;
+  const float per_channel = 0.5f / near_map.c;
   parallel_parts(blend.threads, [=](Index thread) {
-    const Planes summary(near), gates(near);
-    for (Index image = share(near.n, blend.threads, thread).begin; image < share(near.n, blend.threads, thread).end;
-         ++image) {
-      blend.for_pixels(image, [&](Index pixel, float* saved, Index at) SB_LAMBDA {
+    const Planes summary(near_map), gates(near_map);
+    for (Index image = share(near_map.n, blend.threads, thread).begin;
+         image < share(near_map.n, blend.threads, thread).end; ++image) {
+      blend.for_pixels(image, [&](Index pixel, float* values, Index at) SB_LAMBDA {
         Vec sum{}, largest = splat(-INFINITY);
-        for_vectors(near.c, [&](Index c, Index lanes) SB_LAMBDA {
-          const Vec a = load(near.pixel(pixel) + c, lanes), b = load(far.pixel(pixel) + c, lanes);
+        for_vectors(near_map.c, [&](Index c, Index lanes) SB_LAMBDA {
+          const Vec a = load(near_map.pixel(pixel) + c, lanes), b = load(far_map.pixel(pixel) + c, lanes);
           sum += a + b, largest = lane_numbers() < int32_t(lanes) ? at_least(largest, at_least(a, b)) : largest;
         });
-        summary[0][at] = saved[0] = sum_lanes(sum) * per_channel, summary[1][at] = saved[area] = largest_lane(largest);
+        summary[0][at] = values[0] = sum_lanes(sum) * per_channel,
+        summary[1][at] = values[area] = largest_lane(largest);
       });
       convolve(summary, weights, [&](Index at, Vec first, Vec second) SB_LAMBDA {
         store(gates[0] + at, sigmoid(first + biases[0])), store(gates[1] + at, sigmoid(second + biases[1]));
       });
-      blend.for_pixels(image, [&](Index pixel, float* saved, Index at) SB_LAMBDA {
-        const float first = saved[2 * area] = gates[0][at], second = saved[3 * area] = gates[1][at];
-        for_vectors(near.c, [&](Index c, Index lanes) SB_LAMBDA {
+      blend.for_pixels(image, [&](Index pixel, float* values, Index at) SB_LAMBDA {
+        const float first = values[2 * area] = gates[0][at], second = values[3 * area] = gates[1][at];
+        for_vectors(near_map.c, [&](Index c, Index lanes) SB_LAMBDA {
           store(out.pixel(pixel) + c,
-                first * load(near.pixel(pixel) + c, lanes) + second * load(far.pixel(pixel) + c, lanes), lanes);
+                first * load(near_map.pixel(pixel) + c, lanes) + second * load(far_map.pixel(pixel) + c, lanes), lanes);
         });
       });
     }
   });
 }
-SB_KERNEL(blend_forward);
 
 // `parameter_grads` receives the weight's gradient and then the bias's.
-void blend_backward(const Tensor& near_map, const Tensor& far_map, const Tensor& weight, const Tensor& saved_planes,
-                    const Tensor& grad_result, const Tensor& grad_near, const Tensor& grad_far,
-                    const Tensor& parameter_grads) {
-  const Blend blend(near_map, far_map, saved_planes);
-  const Image<float> near = blend.near, maps[] = {near, blend.far}, grad = grad_result.required().image(near);
-  const Image<float> grads[] = {grad_near.required().image(near), grad_far.required().image(near)};
+void SB_KERNEL(blend_backward, const Tensor& near, const Tensor& far, const Tensor& weight, const Tensor& saved,
+               const Tensor& grad_output, const Tensor& grad_near, const Tensor& grad_far,
+               const Tensor& parameter_grads) {
+  const Blend blend(near, far, saved);
+  const Image<float> near_map = blend.near, maps[] = {near_map, blend.far},
+                     grad = grad_output.required().image(near_map);
+  const Image<float> grads[] = {grad_near.required().image(near_map), grad_far.required().image(near_map)};
   const float* const weights = weight.required().dense(4 * kTaps);
   float transposed[4 * kTaps];
   for (Index pair = 0; pair < 4; ++pair)
@@ -117,61 +118,60 @@ void blend_backward(const Tensor& near_map, const Tensor& far_map, const Tensor&
                       transposed + (pair % 2 * 2 + pair / 2) * kTaps);
   const PartialSums totals(parameter_grads.required().dense(4 * kTaps + 2), 4 * kTaps + 2, blend.threads);
   const Index area = blend.area;
-  const float per_channel = 0.5f / near.c;
+  const float per_channel = 0.5f / near_map.c;
   parallel_parts(blend.threads, [&](Index thread) {
-    const Planes summary(near), logit_grads(near), summary_grads(near);
+    const Planes summary(near_map), logit_grads(near_map), summary_grads(near_map);
     float* const total = totals.of(thread);
-    for (Index image = share(near.n, blend.threads, thread).begin; image < share(near.n, blend.threads, thread).end;
-         ++image) {
-      blend.for_pixels(image, [&](Index pixel, const float* saved, Index at) SB_LAMBDA {
+    for (Index image = share(near_map.n, blend.threads, thread).begin;
+         image < share(near_map.n, blend.threads, thread).end; ++image) {
+      blend.for_pixels(image, [&](Index pixel, const float* values, Index at) SB_LAMBDA {
         SB_UNROLLED_FOR (int m = 0; m < 2; ++m) {
           Vec sum{};
-          for_vectors(near.c, [&](Index c, Index lanes) SB_LAMBDA {
+          for_vectors(near_map.c, [&](Index c, Index lanes) SB_LAMBDA {
             sum += load(grad.pixel(pixel) + c, lanes) * load(maps[m].pixel(pixel) + c, lanes);
           });
-          const float gate = saved[(2 + m) * area];
-          summary[m][at] = saved[m * area], logit_grads[m][at] = sum_lanes(sum) * gate * (1 - gate);
+          const float gate = values[(2 + m) * area];
+          summary[m][at] = values[m * area], logit_grads[m][at] = sum_lanes(sum) * gate * (1 - gate);
         }
       });
       for (Index row = 0; row < 4 * kTaps; row += kSide) {
         const Index output = row / (2 * kTaps);
         const float* const from = summary[row / kTaps % 2] + summary.offset(row % kTaps);
-        Vec sums[kSide] = {}, plain{};
+        Vec sums[kSide] = {}, sum_grad{};
         for (Index at = 0; at < summary.span; at += kLanes) {
           const Vec factor = load(logit_grads[output] + at);
-          plain += factor;
+          sum_grad += factor;
           SB_UNROLLED_FOR (Index column = 0; column < kSide; ++column)
             sums[column] += factor * load(from + at + column);
         }
         SB_UNROLLED_FOR (Index column = 0; column < kSide; ++column) total[row + column] += sum_lanes(sums[column]);
-        if (row % (2 * kTaps) == 0) total[4 * kTaps + output] += sum_lanes(plain);
+        if (row % (2 * kTaps) == 0) total[4 * kTaps + output] += sum_lanes(sum_grad);
       }
       convolve(logit_grads, transposed, [&](Index at, Vec mean, Vec maximum) SB_LAMBDA {
         store(summary_grads[0] + at, mean * per_channel), store(summary_grads[1] + at, maximum);
       });
-      blend.for_pixels(image, [&](Index pixel, const float* saved, Index at) SB_LAMBDA {
+      blend.for_pixels(image, [&](Index pixel, const float* values, Index at) SB_LAMBDA {
         // Counting down from the first channel, so that the largest number marks the first maximum.
         const auto rank = [&](int m, Index c) SB_LAMBDA {
-          return float((2 - m) * near.c - c) - __builtin_convertvector(lane_numbers(), Vec);
+          return float((2 - m) * near_map.c - c) - __builtin_convertvector(lane_numbers(), Vec);
         };
         Vec holders{};
         SB_UNROLLED_FOR (int m = 0; m < 2; ++m)
-          for_vectors(near.c, [&](Index c, Index lanes) SB_LAMBDA {
+          for_vectors(near_map.c, [&](Index c, Index lanes) SB_LAMBDA {
             const Vec ranks = lane_numbers() < int32_t(lanes) ? rank(m, c) : Vec{};
-            holders = load(maps[m].pixel(pixel) + c, lanes) == saved[area] ? at_least(holders, ranks) : holders;
+            holders = load(maps[m].pixel(pixel) + c, lanes) == values[area] ? at_least(holders, ranks) : holders;
           });
         const float first = largest_lane(holders);
         SB_UNROLLED_FOR (int m = 0; m < 2; ++m)
-          for_vectors(near.c, [&](Index c, Index lanes) SB_LAMBDA {
-            const Vec passed = load(grad.pixel(pixel) + c, lanes) * saved[(2 + m) * area] + summary_grads[0][at];
-            store(grads[m].pixel(pixel) + c, rank(m, c) == first ? passed + summary_grads[1][at] : passed, lanes);
+          for_vectors(near_map.c, [&](Index c, Index lanes) SB_LAMBDA {
+            const Vec grad_map = load(grad.pixel(pixel) + c, lanes) * values[(2 + m) * area] + summary_grads[0][at];
+            store(grads[m].pixel(pixel) + c, rank(m, c) == first ? grad_map + summary_grads[1][at] : grad_map, lanes);
           });
       });
     }
   });
   totals.add_up();
 }
-SB_KERNEL(blend_backward);
 
 }  // namespace
 }  // namespace sb

@@ -10,15 +10,24 @@
 #include "cpu/pixel_blocks.h"
 #include "cpu/statistics.h"
 
-#define SB_MLP_PARAMETERS                                                                                          \
-  const Tensor &part0, const Tensor &part1, const Tensor &part2, const Tensor &part3, const Tensor &expand_weight, \
-      const Tensor &reduce_weight
-#define SB_MLP Mlp({&part0, &part1, &part2, &part3}, expand_weight, reduce_weight)
-
 namespace sb {
 namespace {
 
 constexpr Index kMostKept = 7 << 20;  // floats
+
+struct Network {
+  SB_FIELDS(Tensor expand; BatchNorm norm; Tensor reduce);
+};
+
+// skip + norm(z), on the norm's own statistics.
+struct Residual {
+  SB_FIELDS(Tensor skip; BatchNorm norm);
+};
+
+// `norm` is 2×hidden, for its weight and its bias. The others may be None.
+struct Gradients {
+  SB_FIELDS(Tensor input, expand, norm, reduce);
+};
 
 // A packed right operand with its memory. Nothing is packed unless it is `wanted`.
 struct Packed {
@@ -62,18 +71,18 @@ void copy_in(const Image<float>& map, Range pixels, Block to, Index column = 0) 
 
 // A BatchNorm as shift + scale·(value - mean), padded to whole vectors.
 struct Norm {
-  Scratch<> mean, inverse_spread, scale, shift;
+  Scratch<> mean, inverse_std, scale, shift;
 
-  Norm(Index channels, const Tensor& weight, const Tensor& bias, const float* means, const float* variances, float eps)
+  Norm(Index channels, const BatchNorm& norm, const float* means, const float* variances)
       : mean(padded(channels), 0.0f),
-        inverse_spread(channels),
+        inverse_std(channels),
         scale(padded(channels), 0.0f),
         shift(padded(channels), 0.0f) {
-    const float* const weights = weight.required().dense(channels);
+    const float* const weights = norm.weight.required().dense(channels);
     std::copy_n(means, channels, mean.data());
-    std::copy_n(bias.required().dense(channels), channels, shift.data());
-    for (Index c = 0; c < channels; ++c) inverse_spread[c] = 1 / std::sqrt(variances[c] + eps);
-    for (Index c = 0; c < channels; ++c) scale[c] = weights[c] * inverse_spread[c];
+    std::copy_n(norm.bias.required().dense(channels), channels, shift.data());
+    for (Index c = 0; c < channels; ++c) inverse_std[c] = 1 / std::sqrt(variances[c] + norm.eps);
+    for (Index c = 0; c < channels; ++c) scale[c] = weights[c] * inverse_std[c];
   }
 
   // Calls body(row, c, lanes, normalised) on a block, with one vector of coefficients in registers at a time.
@@ -89,19 +98,19 @@ struct Norm {
 };
 
 struct Mlp {
-  Image<float> parts[4] = {};
-  Index count = 0, hidden, tile, threads;
+  std::vector<Image<float>> parts;
+  Index hidden, tile, threads;
   Shape shape;
   const float *expand, *reduce;
 
-  Mlp(std::initializer_list<const Tensor*> maps, const Tensor& expand_weight, const Tensor& reduce_weight)
-      : hidden(expand_weight.shape().n), shape((*maps.begin())->shape()) {
-    for (const Tensor* map : maps)
-      if (*map) parts[count++] = map->image(shape);
-    shape.c *= count;
+  Mlp(const std::vector<Tensor>& maps, const Network& network) : hidden(network.expand.shape().n) {
+    require(!maps.empty(), "expected at least one part");
+    shape = maps[0].shape();
+    for (const Tensor& map : maps) parts.push_back(map.required().image(shape));
+    shape.c *= Index(parts.size());
     require(shape.c > 0 && shape.pixels() > 0 && hidden > 0 && hidden % 16 == 0,
             "expected a map with elements, and a hidden width that is a multiple of 16");
-    expand = expand_weight.dense(hidden * shape.c), reduce = reduce_weight.required().dense(hidden * shape.c);
+    expand = network.expand.dense(hidden * shape.c), reduce = network.reduce.required().dense(hidden * shape.c);
     threads = std::min(threads_for(shape.pixels() * hidden * (shape.c + 16) / 8), ceil_div<Index>(shape.pixels(), 6));
     tile = (shape.c <= 128 ? 4 : 9) * kRowMultiple;
   }
@@ -114,7 +123,7 @@ struct Mlp {
   }
   Range share_of(Index thread) const { return share(shape.pixels(), threads, thread); }
   void gather(Range pixels, Block to) const {
-    for (Index p = 0; p < count; ++p) copy_in(parts[p], pixels, to, p * parts[p].c);
+    for (Index p = 0; p < Index(parts.size()); ++p) copy_in(parts[p], pixels, to, p * parts[p].c);
   }
 };
 
@@ -131,14 +140,14 @@ struct HiddenMap {
   }
 };
 
-// Fills in the 2×hidden statistics, from `mean` and `variance` or else from the batch.
-void pixel_mlp_forward(SB_MLP_PARAMETERS, const Tensor& weight, const Tensor& bias, const Tensor& mean,
-                       const Tensor& variance, float eps, const Tensor& statistics, bool gated, const Tensor& skip_map,
-                       const Tensor& out_weight, const Tensor& out_bias, const Tensor& out_mean,
-                       const Tensor& out_variance, float out_eps, const Tensor& result) {
-  const Mlp mlp = SB_MLP;
+// Fills in the 2×hidden statistics, from the norm's own or else from the batch.
+void SB_KERNEL(pixel_mlp_forward, const std::vector<Tensor>& parts, const Network& network, bool gated,
+               const std::optional<Residual>& residual, const Tensor& statistics, const Tensor& result) {
+  const Mlp mlp(parts, network);
+  const Tensor &mean = network.norm.mean, &variance = network.norm.variance;
   const Index channels = mlp.shape.c, hidden = mlp.hidden;
-  const Image<float> out = result.required().image(mlp.shape), skip = skip_map.image(mlp.shape);
+  const Image<float> out = result.required().image(mlp.shape),
+                     skip = residual ? residual->skip.required().image(mlp.shape) : Image<float>{};
   float* const used = statistics.required().dense(2 * hidden);
   const Packed expand(mlp.into_hidden(true)), reduce(mlp.out_of_hidden(true));
   const Index run = mean ? mlp.tile : std::max<Index>(1, 65536 / (hidden * mlp.tile)) * mlp.tile;
@@ -160,11 +169,10 @@ void pixel_mlp_forward(SB_MLP_PARAMETERS, const Tensor& weight, const Tensor& bi
         moments[thread].add(h.data, some.size(), hidden);
       });
     });
-    for (Index thread = 1; thread < mlp.threads; ++thread) moments[0].merge(moments[thread]);
-    moments[0].write(used, used + hidden);
+    Moments::write(moments, used, used + hidden);
   }
 
-  const Norm norm(hidden, weight, bias, used, used + hidden, eps);
+  const Norm norm(hidden, network.norm, used, used + hidden);
   const auto sweep = [&](const Norm* out_norm) {
     parallel_parts(mlp.threads, [&](Index thread) {
       const Tile x(mlp.tile, channels), active(mlp.tile, hidden);
@@ -192,62 +200,59 @@ void pixel_mlp_forward(SB_MLP_PARAMETERS, const Tensor& weight, const Tensor& bi
       });
     });
   };
-  if (!skip) return sweep(nullptr);
-  const Norm out_norm(channels, out_weight, out_bias, out_mean.required().dense(channels),
-                      out_variance.required().dense(channels), out_eps);
+  if (!residual) return sweep(nullptr);
+  const Norm out_norm(channels, residual->norm, residual->norm.mean.required().dense(channels),
+                      residual->norm.variance.required().dense(channels));
   sweep(&out_norm);
 }
-SB_KERNEL(pixel_mlp_forward);
 
-// `norm_grads` is 2×hidden, for the weight and the bias. The other gradients may be None.
-void pixel_mlp_backward(SB_MLP_PARAMETERS, const Tensor& weight, const Tensor& bias, bool batch, float eps,
-                        const Tensor& statistics, bool gated, const Tensor& grad_result, const Tensor& grad_input,
-                        const Tensor& grad_expand, const Tensor& grad_reduce, const Tensor& norm_grads) {
-  const Mlp mlp = SB_MLP;
+void SB_KERNEL(pixel_mlp_backward, const std::vector<Tensor>& parts, const Network& network, bool gated,
+               const Tensor& statistics, const Tensor& grad_output, const Gradients& grads) {
+  const Mlp mlp(parts, network);
   const Index channels = mlp.shape.c, hidden = mlp.hidden;
-  const Image<float> grad = grad_result.required().image(mlp.shape), grad_x = grad_input.image(mlp.shape);
+  const Image<float> grad = grad_output.required().image(mlp.shape), grad_x = grads.input.image(mlp.shape);
   const float* const used = statistics.required().dense(2 * hidden);
-  float* const parameters = norm_grads.required().dense(2 * hidden);
-  const Norm norm(hidden, weight, bias, used, used + hidden, eps);
+  float* const parameters = grads.norm.required().dense(2 * hidden);
+  const Norm norm(hidden, network.norm, used, used + hidden);
   const Packed expand(mlp.into_hidden(true)), reduce(mlp.out_of_hidden(true), gated);
   const Packed reduce_back(mlp.into_hidden(false)), expand_back(mlp.out_of_hidden(false), bool(grad_x));
-  const PartialSums expand_sums(grad_expand.dense(hidden * channels), hidden * channels, mlp.threads);
-  const PartialSums reduce_sums(grad_reduce.dense(hidden * channels), hidden * channels, mlp.threads);
+  const PartialSums expand_sums(grads.expand.dense(hidden * channels), hidden * channels, mlp.threads);
+  const PartialSums reduce_sums(grads.reduce.dense(hidden * channels), hidden * channels, mlp.threads);
   const Scratch<double> sums(mlp.threads * 2 * hidden, 0.0);
   const bool kept = 2 * mlp.shape.pixels() * hidden <= kMostKept;
-  const HiddenMap values(mlp, kept, mlp.tile), inner(mlp, kept, mlp.tile);
+  const HiddenMap values(mlp, kept, mlp.tile), grad_normed(mlp, kept, mlp.tile);
 
-  // Leaves the norm's input in `values`, the gradient of its output in `inner`, the activations in `a`, the gradient
-  // of z in `dz`, and the gate's direct term in the input's gradient.
+  // Leaves the norm's input in `values`, the gradient of its output in `grad_normed`, the activations in `a`, the
+  // gradient of z in `dz`, and the gate's direct term in the input's gradient.
   const auto recompute = [&](Index thread, Range pixels, Block x, Block a, Block dz) {
     const Index rows = pixels.size();
-    const Block h = values.at(thread, pixels), g = inner.at(thread, pixels), above = block_of(grad, pixels);
+    const Block h = values.at(thread, pixels), g = grad_normed.at(thread, pixels), grad_block = block_of(grad, pixels);
     multiply(rows, hidden, x, channels, expand, h);
     if (!gated) {
       copy_in(grad, pixels, dz);
       multiply(rows, hidden, dz, channels, reduce_back, g);
       return norm.apply(h, rows, hidden, [=](Index r, Index c, Index, Vec value) SB_LAMBDA {
-        store(g.row(r) + c, load(g.row(r) + c) * slope<Activation::kGelu>(value, value));
+        store(g.row(r) + c, load(g.row(r) + c) * derivative<Activation::kGelu>(value, value));
         store(a.row(r) + c, value);
       });
     }
-    const Tile slope_tile(rows, hidden);
-    const Block slopes = slope_tile, direct = grad_x ? block_of(grad_x, pixels) : Block{};
+    const Tile derivative_tile(rows, hidden);
+    const Block derivatives = derivative_tile, direct = grad_x ? block_of(grad_x, pixels) : Block{};
     norm.apply(h, rows, hidden, [=](Index r, Index c, Index, Vec value) SB_LAMBDA {
-      store(slopes.row(r) + c, slope<Activation::kGelu>(value, value));
+      store(derivatives.row(r) + c, derivative<Activation::kGelu>(value, value));
       store(a.row(r) + c, value);
     });
     multiply(rows, channels, a, hidden, reduce, dz);
     for_vectors(channels, [=](Index c, Index lanes) SB_LAMBDA {
       for (Index r = 0; r < rows; ++r) {
-        const Vec gate = sigmoid(load(dz.row(r) + c, lanes)), passed = load(above.row(r) + c, lanes);
-        store(dz.row(r) + c, passed * load(x.row(r) + c, lanes) * gate * (1.0f - gate));
-        if (direct.data) store(direct.row(r) + c, passed + passed * gate, lanes);
+        const Vec gate = sigmoid(load(dz.row(r) + c, lanes)), grad_out = load(grad_block.row(r) + c, lanes);
+        store(dz.row(r) + c, grad_out * load(x.row(r) + c, lanes) * gate * (1.0f - gate));
+        if (direct.data) store(direct.row(r) + c, grad_out + grad_out * gate, lanes);
       }
     });
     multiply(rows, hidden, dz, channels, reduce_back, g);
     for (Index r = 0; r < rows; ++r)
-      for (Index c = 0; c < hidden; c += kLanes) store(g.row(r) + c, load(g.row(r) + c) * load(slopes.row(r) + c));
+      for (Index c = 0; c < hidden; c += kLanes) store(g.row(r) + c, load(g.row(r) + c) * load(derivatives.row(r) + c));
   };
 
   parallel_parts(mlp.threads, [&](Index thread) {
@@ -255,53 +260,56 @@ void pixel_mlp_backward(SB_MLP_PARAMETERS, const Tensor& weight, const Tensor& b
     for_blocks(mlp.share_of(thread), mlp.tile, [&](Range pixels) {
       mlp.gather(pixels, x);
       recompute(thread, pixels, x, a, dz);
-      const Block h = values.at(thread, pixels), g = inner.at(thread, pixels);
+      const Block h = values.at(thread, pixels), g = grad_normed.at(thread, pixels);
       for_blocks({0, pixels.size()}, kRowMultiple, [&](Range run) {
         for (Index c = 0; c < hidden; c += kLanes) {
           const Vec mean = load(norm.mean + c);
-          Vec weighted{}, plain{};
+          Vec sum_product{}, sum_grad{};
           for (Index r = run.begin; r < run.end; ++r)
-            weighted += load(g.row(r) + c) * (load(h.row(r) + c) - mean), plain += load(g.row(r) + c);
-          add_wide(sums + 2 * thread * hidden + c, weighted), add_wide(sums + (2 * thread + 1) * hidden + c, plain);
+            sum_product += load(g.row(r) + c) * (load(h.row(r) + c) - mean), sum_grad += load(g.row(r) + c);
+          add_wide(sums + 2 * thread * hidden + c, sum_product),
+              add_wide(sums + (2 * thread + 1) * hidden + c, sum_grad);
         }
       });
-      if (grad_reduce) add_outer(channels, hidden, dz, a, pixels.size(), reduce_sums.of(thread));
+      if (grads.reduce) add_outer(channels, hidden, dz, a, pixels.size(), reduce_sums.of(thread));
     });
   });
   reduce_sums.add_up();
 
-  // The gradient of the norm's input is scale·inner - along·(input - mean) - across.
-  const Scratch<> along(hidden, 0.0f), across(hidden, 0.0f);
-  for (Index thread = 1; thread < mlp.threads; ++thread)
-    for (Index i = 0; i < 2 * hidden; ++i) sums[i] += sums[2 * thread * hidden + i];
+  // With g the gradient of the norm's output, its input's is
+  // scale·g - scaled_mean_product·(input - mean) - scaled_mean_grad.
+  const Scratch<> scaled_mean_product(hidden, 0.0f), scaled_mean_grad(hidden, 0.0f);
+  add_rows(sums + 2 * hidden, mlp.threads - 1, 2 * hidden, sums);
   for (Index c = 0; c < hidden; ++c) {
-    parameters[c] = sums[c] * norm.inverse_spread[c], parameters[hidden + c] = sums[hidden + c];
-    if (!batch) continue;
+    parameters[c] = sums[c] * norm.inverse_std[c], parameters[hidden + c] = sums[hidden + c];
+    if (network.norm.mean) continue;
     const float each = norm.scale[c] / mlp.shape.pixels();
-    along[c] = each * norm.inverse_spread[c] * parameters[c], across[c] = each * parameters[hidden + c];
+    scaled_mean_product[c] = each * norm.inverse_std[c] * parameters[c],
+    scaled_mean_grad[c] = each * parameters[hidden + c];
   }
-  if (!grad_x && !grad_expand) return;
+  if (!grad_x && !grads.expand) return;
 
   parallel_parts(mlp.threads, [&](Index thread) {
     const Tile x(mlp.tile, channels), hidden_grad(mlp.tile, hidden), dz(mlp.tile, channels);
-    const float *const means = norm.mean, *const scales = norm.scale, *const tilts = along, *const levels = across;
+    const float *const means = norm.mean, *const scales = norm.scale, *const mean_products = scaled_mean_product,
+                       *const mean_grads = scaled_mean_grad;
     for_blocks(mlp.share_of(thread), mlp.tile, [&](Range pixels) {
       const Index rows = pixels.size(), width = hidden;
-      const Block h = values.at(thread, pixels), g = inner.at(thread, pixels), dh = hidden_grad;
+      const Block h = values.at(thread, pixels), g = grad_normed.at(thread, pixels), dh = hidden_grad;
       mlp.gather(pixels, x);
       if (!kept) recompute(thread, pixels, x, dh, dz);
       for (Index r = 0; r < rows; ++r)
         for (Index c = 0; c < width; c += kLanes) {
-          const Vec drift = load(tilts + c) * (load(h.row(r) + c) - load(means + c)) + load(levels + c);
-          store(dh.row(r) + c, load(scales + c) * load(g.row(r) + c) - drift);
+          const Vec batch_term =
+              load(mean_products + c) * (load(h.row(r) + c) - load(means + c)) + load(mean_grads + c);
+          store(dh.row(r) + c, load(scales + c) * load(g.row(r) + c) - batch_term);
         }
-      if (grad_expand) add_outer(hidden, channels, dh, x, rows, expand_sums.of(thread));
+      if (grads.expand) add_outer(hidden, channels, dh, x, rows, expand_sums.of(thread));
       if (grad_x) multiply(rows, channels, dh, hidden, expand_back, block_of(grad_x, pixels), gated);
     });
   });
   expand_sums.add_up();
 }
-SB_KERNEL(pixel_mlp_backward);
 
 }  // namespace
 }  // namespace sb

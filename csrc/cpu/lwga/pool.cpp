@@ -43,7 +43,7 @@ void for_windows(const Shape x, Body body) {
   });
 }
 
-void read_at_maxima(const Tensor& input, const Tensor& source, const Tensor& result) {
+void SB_KERNEL(read_at_maxima, const Tensor& input, const Tensor& source, const Tensor& result) {
   const Image<float> x = input.image(), from = source.required().image(x), out = result.required().image(pooled(x));
   for_windows(x, [=](Index window, const Corners& corners, Index c, Index lanes) SB_LAMBDA {
     const IntVec winner = corners.winner(x, c, lanes);
@@ -52,10 +52,9 @@ void read_at_maxima(const Tensor& input, const Tensor& source, const Tensor& res
     store(out.pixel(window) + c, value, lanes);
   });
 }
-SB_KERNEL(read_at_maxima);
 
 // The result is the input if `onto_input`, and zeros otherwise, plus the values at the maxima.
-void add_at_maxima(const Tensor& input, const Tensor& values, bool onto_input, const Tensor& result) {
+void SB_KERNEL(add_at_maxima, const Tensor& input, const Tensor& values, bool onto_input, const Tensor& result) {
   const Image<float> x = input.image(), from = values.required().image(pooled(x)), out = result.required().image(x);
   for_windows(x, [=](Index window, const Corners& corners, Index c, Index lanes) SB_LAMBDA {
     const IntVec winner = corners.winner(x, c, lanes);
@@ -73,7 +72,6 @@ void add_at_maxima(const Tensor& input, const Tensor& values, bool onto_input, c
       else zero_floats(out.pixel(pixel), x.c);
     }
 }
-SB_KERNEL(add_at_maxima);
 
 }  // namespace
 }  // namespace sb

@@ -110,22 +110,21 @@ void pool_and_blur(const Image<float> x, const Image<float> out) {
   });
 }
 
-void strip_filter(const Tensor& input, const Tensor& strips, const Tensor& blurred_map, const Tensor& filtered) {
-  const Image<float> x = input.image(), blurred = blurred_map.required().image(coarse_shape(x));
-  pool_and_blur(x, blurred);
-  Strips(blurred).apply(strips, false, blurred, filtered.required().image(blurred));
+void SB_KERNEL(strip_filter, const Tensor& input, const Tensor& strips, const Tensor& blurred, const Tensor& filtered) {
+  const Image<float> x = input.image(), coarse = blurred.required().image(coarse_shape(x));
+  pool_and_blur(x, coarse);
+  Strips(coarse).apply(strips, false, coarse, filtered.required().image(coarse));
 }
-SB_KERNEL(strip_filter);
 
-void apply_coarse_gate(const Tensor& input, const Tensor& gate_map, const Tensor& result) {
-  const Image<float> x = input.image(), gate = gate_map.required().image(coarse_shape(x)),
+void SB_KERNEL(apply_coarse_gate, const Tensor& input, const Tensor& gate, const Tensor& result) {
+  const Image<float> x = input.image(), coarse = gate.required().image(coarse_shape(x)),
                      out = result.required().image(x);
-  const Resize resize(x.w, gate.w);
+  const Resize resize(x.w, coarse.w);
   const Index* const columns = resize;
   parallel_ranges(x.n * x.h, x.pixels() * ceil_div(x.c, kLanes) * 8, [=](Range rows) {
     for (Index row = rows.begin; row < rows.end; ++row) {
       const Block from{x.pixel(row * x.w), x.pitch}, to{out.pixel(row * x.w), out.pitch};
-      const Block gates{gate.at(row / x.h, row % x.h * gate.h / x.h, 0), gate.pitch};
+      const Block gates{coarse.at(row / x.h, row % x.h * coarse.h / x.h, 0), coarse.pitch};
       for_vectors(x.c, [&, width = x.w](Index c, Index lanes) SB_LAMBDA {
         for (Index i = 0; i < width; ++i)
           store(to.row(i) + c, load(from.row(i) + c, lanes) * load(gates.row(columns[i]) + c, lanes), lanes);
@@ -133,10 +132,9 @@ void apply_coarse_gate(const Tensor& input, const Tensor& gate_map, const Tensor
     }
   });
 }
-SB_KERNEL(apply_coarse_gate);
 
-void coarse_gate_grad(const Tensor& input, const Tensor& grad_result, const Tensor& grad_gate) {
-  const Image<float> x = input.image(), grad = grad_result.required().image(x),
+void SB_KERNEL(coarse_gate_grad, const Tensor& input, const Tensor& grad_output, const Tensor& grad_gate) {
+  const Image<float> x = input.image(), grad = grad_output.required().image(x),
                      out = grad_gate.required().image(coarse_shape(x));
   const Resize resize(x.w, out.w);
   const Index* const columns = resize;
@@ -157,7 +155,6 @@ void coarse_gate_grad(const Tensor& input, const Tensor& grad_result, const Tens
     }
   });
 }
-SB_KERNEL(coarse_gate_grad);
 
 // The gradient that a value gets from the three windows of 3 that hold it, along one axis. The first maximum wins.
 SB_INLINE Vec routed(const Vec* value, const Vec* grad, Index step) {
@@ -204,11 +201,11 @@ void input_grad(const Image<float> x, const Image<float> gate, const Image<float
       }
       for (Index y = top; y < bottom; ++y) {
         const Index at = (y - top + 2) * wide + 2;
-        const Block above{grad.at(image, y, 0) + c, grad.pitch}, to{out.at(image, y, 0) + c, out.pitch};
+        const Block grad_output{grad.at(image, y, 0) + c, grad.pitch}, to{out.at(image, y, 0) + c, out.pitch};
         const Block gates{gate.at(image, y * gate.h / x.h, 0) + c, gate.pitch};
         for (Index j = 0; j < width; ++j) line[j + 2] = routed(row_maxima + at + j, pooled_grads + at + j, wide);
         for (Index j = 0; j < width; ++j) {
-          const Vec direct = load(above.row(j), lanes) * load(gates.row(columns[j]), lanes);
+          const Vec direct = load(grad_output.row(j), lanes) * load(gates.row(columns[j]), lanes);
           store(to.row(j), direct + routed(values + at + j, line + j + 2, 1), lanes);
         }
       }
@@ -217,25 +214,24 @@ void input_grad(const Image<float> x, const Image<float> gate, const Image<float
 }
 
 // Either gradient may be None.
-void strip_gate_backward(const Tensor& input, const Tensor& strips, const Tensor& blurred_map, const Tensor& gate,
-                         const Tensor& grad_filtered, const Tensor& grad_result, const Tensor& grad_input,
-                         const Tensor& grad_strips) {
-  const Image<float> x = input.image(), blurred = blurred_map.required().image(coarse_shape(x));
-  const Image<float> grad = grad_filtered.required().image(blurred);
-  const Strips merged(blurred);
+void SB_KERNEL(strip_gate_backward, const Tensor& input, const Tensor& strips, const Tensor& blurred,
+               const Tensor& gate, const Tensor& grad_filtered, const Tensor& grad_output, const Tensor& grad_input,
+               const Tensor& grad_strips) {
+  const Image<float> x = input.image(), coarse = blurred.required().image(coarse_shape(x));
+  const Image<float> grad = grad_filtered.required().image(coarse);
+  const Strips merged(coarse);
   if (float* to = grad_strips.dense(x.c * kStrips * kStripWeights)) {
     const Scratch<> sums(merged.taps() * x.c);
-    depthwise_weight_grad(blurred, merged.stencil, grad, sums);
+    depthwise_weight_grad(coarse, merged.stencil, grad, sums);
     for (Index c = 0; c < x.c; ++c)
       for (const Index tap : merged.tap_of) *to++ = tap < 0 ? 0 : sums[tap * x.c + c];
   }
   if (!grad_input) return;
-  const Scratch<> memory(blurred.pixels() * x.c);
-  const Image<float> grad_blurred{blurred, memory, x.c};
+  const Scratch<> memory(coarse.pixels() * x.c);
+  const Image<float> grad_blurred{coarse, memory, x.c};
   merged.apply(strips, true, grad, grad_blurred);
-  input_grad(x, gate.required().image(blurred), grad_result.required().image(x), grad_blurred, grad_input.image(x));
+  input_grad(x, gate.required().image(coarse), grad_output.required().image(x), grad_blurred, grad_input.image(x));
 }
-SB_KERNEL(strip_gate_backward);
 
 }  // namespace
 }  // namespace sb

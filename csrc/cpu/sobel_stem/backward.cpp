@@ -12,14 +12,12 @@ constexpr int kTaps[9] = {4, 3, 5, 1, 7, 0, 2, 6, 8}, kFirstTap[kPhases + 1] = {
 struct Reduction {
   const Stem& stem;
   const Strided<float> grad;
-  const float* const weights;
   const Scratch<Index> rows;  // for each of kTaps and each channel, in a window that `read` has filled
   const Matrix transposed[kPhases];
 
-  Reduction(const Stem& stem, const Tensor& reduce, const Tensor& gradient)
+  Reduction(const Stem& stem, const Tensor& grad_output)
       : stem(stem),
-        grad(gradient.required().strided(stem.result_shape())),
-        weights(reduce.required().dense(9 * stem.channels * stem.channels)),
+        grad(grad_output.required().strided(stem.result_shape())),
         rows(9 * stem.channels),
         transposed{of_phase(0), of_phase(1), of_phase(2), of_phase(3)} {
     for (Index k = 0; k < 9 * stem.channels; ++k) {
@@ -31,7 +29,7 @@ struct Reduction {
   Matrix of_phase(int phase) const {
     const Index c = stem.channels;
     return Matrix(c, (kFirstTap[phase + 1] - kFirstTap[phase]) * c,
-                  [&](Index i, Index k) { return weights[(k % c * c + i) * 9 + kTaps[kFirstTap[phase] + k / c]]; });
+                  [&](Index i, Index k) { return stem.reduce[(k % c * c + i) * 9 + kTaps[kFirstTap[phase] + k / c]]; });
   }
 
   // The gradient at a chunk's cells, then at the cells below them.
@@ -53,12 +51,12 @@ struct Reduction {
 };
 
 // `sums` receives each part's share of Stem.reduction_sums.
-void stem_reduction_sums(const Tensor& image, const Tensor& texture, const Tensor& mix, const Tensor& norms,
-                         const Tensor& reduce, const Tensor& grad, const Tensor& sums) {
-  const Stem stem(image, texture, mix, norms);
+void SB_KERNEL(stem_reduction_sums, const Tensor& image, const StemWeights& weights, const Tensor& grad_output,
+               const Tensor& sums) {
+  const Stem stem(image, weights);
   const Index c = stem.channels, size = (9 * c + 4) * c;
   double* const totals = sums.required().dense<double>(sums.sizes[0] * size);
-  const Reduction reduction(stem, reduce, grad);
+  const Reduction reduction(stem, grad_output);
   const Branches branches(stem, Stage::kActivated);
   const Matrix fusion = stem.folded(stem.mix, c, stem.hidden, stem.hidden, Stage::kNormalised);
   for_parts(stem, sums, [&](Index part, Index n, Range chunks) {
@@ -81,7 +79,7 @@ void stem_reduction_sums(const Tensor& image, const Tensor& texture, const Tenso
           for (Index i = 0; i < length; i += kLanes) {
             const Vec u = load(row + i);
             Vec value;
-            const Vec s = keep(slope<Activation::kSilu>(u * weight + bias, value), mask + i),
+            const Vec s = keep(derivative<Activation::kSilu>(u * weight + bias, value), mask + i),
                       ds = load(row_grad + i) * s;
             store(row + i, keep(value, mask + i));
             lanes[0] += ds * u, lanes[1] += ds, lanes[2] += s * u, lanes[3] += s;
@@ -94,7 +92,6 @@ void stem_reduction_sums(const Tensor& image, const Tensor& texture, const Tenso
     }
   });
 }
-SB_KERNEL(stem_reduction_sums);
 
 // The way back from the result to the branches' BatchNorms.
 struct Descent {
@@ -102,22 +99,23 @@ struct Descent {
   const Reduction reduction;
   const Branches branches;
   const Matrix fusion, unmix;
-  const float *const gates, *const corrections;
+  const float *const gates, *const grad_means;
 
-  Descent(const Stem& stem, const Tensor& reduce, const Tensor& grad, const Tensor& gates, const Tensor& corrections)
+  Descent(const Stem& stem, const Tensor& grad_output, const Tensor& gates, const Tensor& grad_means)
       : stem(stem),
-        reduction(stem, reduce, grad),
+        reduction(stem, grad_output),
         branches(stem, Stage::kNormalised),
         fusion(stem.folded(stem.mix, stem.channels, stem.hidden, stem.hidden, Stage::kNormalised)),
         unmix(stem.hidden, stem.channels, [&](Index k, Index o) { return stem.mix[o * stem.hidden + k]; }),
         gates(gates.required().dense(2 * stem.image.n * stem.channels)),
-        corrections(corrections.required().dense(2 * stem.norm_count)) {}
+        grad_means(grad_means.required().dense(2 * stem.norm_count)) {}
 
   // Gives a function from the gradient of channel k's BatchNorm's output, and its normalised input, to its input's
   // gradient.
   auto through_norm(Index k) const {
-    return [scale = stem.scale(k, Stage::kActivated), tilt = corrections[k], level = corrections[stem.norm_count + k]](
-               Vec grad, Vec normalised) SB_LAMBDA { return (grad - level - normalised * tilt) * scale; };
+    return [scale = stem.scale(k, Stage::kActivated), mean_product = grad_means[k],
+            mean_grad = grad_means[stem.norm_count + k]](Vec grad, Vec normalised)
+               SB_LAMBDA { return (grad - mean_grad - normalised * mean_product) * scale; };
   }
 };
 
@@ -137,11 +135,11 @@ struct Rows {
     for (Index k = 0; k < stem.hidden; ++k) {
       const float weight = stem.weight(k), bias = stem.bias(k);
       float *const row = normalised + k * kRow, *const values = hidden + k * kRow,
-                   *const slopes = hidden_grad + k * kRow;
+                   *const derivatives = hidden_grad + k * kRow;
       for (Index i = 0; i < length; i += kLanes) {
         const Vec x = keep(load(row + i), mask + i);
         Vec value;
-        store(slopes + i, slope<Activation::kSilu>(x * weight + bias, value));
+        store(derivatives + i, derivative<Activation::kSilu>(x * weight + bias, value));
         store(values + i, value);
         store(row + i, x);
       }
@@ -156,7 +154,7 @@ struct Rows {
       float *const row = fused + k * kRow, *const row_grad = fused_grad + k * kRow;
       for (Index i = 0; i < length; i += kLanes) {
         const Vec u = load(row + i);
-        const Vec grad = (load(row_grad + i) * gate + offset) * slope<Activation::kSilu>(u * weight + bias);
+        const Vec grad = (load(row_grad + i) * gate + offset) * derivative<Activation::kSilu>(u * weight + bias);
         store(row_grad + i, keep(through_norm(grad, u), mask + i));
       }
     }
@@ -171,15 +169,14 @@ struct Rows {
 };
 
 // `mix_sums` and `patch_sums` receive each part's share of Stem.branch_sums.
-void stem_branch_sums(const Tensor& image, const Tensor& texture, const Tensor& mix, const Tensor& norms,
-                      const Tensor& reduce, const Tensor& grad, const Tensor& gates, const Tensor& corrections,
-                      const Tensor& mix_sums, const Tensor& patch_sums) {
-  const Stem stem(image, texture, mix, norms);
+void SB_KERNEL(stem_branch_sums, const Tensor& image, const StemWeights& weights, const Tensor& grad_output,
+               const Tensor& gates, const Tensor& grad_means, const Tensor& mix_sums, const Tensor& patch_sums) {
+  const Stem stem(image, weights);
   const Index c = stem.channels, half = c / 2, parts = mix_sums.sizes[0];
   const Index mix_size = (c + 2) * stem.hidden, patch_size = (c + 1) * stem.taps;
   double* const mix_totals = mix_sums.required().dense<double>(parts * mix_size);
   double* const patch_totals = patch_sums.required().dense<double>(parts * patch_size);
-  const Descent descent(stem, reduce, grad, gates, corrections);
+  const Descent descent(stem, grad_output, gates, grad_means);
   for_parts(stem, mix_sums, [&](Index part, Index n, Range chunks) {
     Chunk chunk(stem);
     const Rows rows{descent};
@@ -193,13 +190,13 @@ void stem_branch_sums(const Tensor& image, const Tensor& texture, const Tensor& 
         rows.run(chunk, phase);
         correlate(rows.fused_grad, c, rows.hidden, stem.consecutive, stem.hidden, length, mix_sum);
         for (Index k = 0; k < stem.hidden; ++k) {
-          Vec products{}, total{};
+          Vec sum_product{}, sum_grad{};
           for (Index i = k * kRow; i < k * kRow + length; i += kLanes) {
             const Vec g = load(rows.hidden_grad + i);
-            products += g * load(rows.normalised + i), total += g;
+            sum_product += g * load(rows.normalised + i), sum_grad += g;
           }
-          mix_sum[c * stem.hidden + k] += sum_lanes(products);
-          mix_sum[(c + 1) * stem.hidden + k] += sum_lanes(total);
+          mix_sum[c * stem.hidden + k] += sum_lanes(sum_product);
+          mix_sum[(c + 1) * stem.hidden + k] += sum_lanes(sum_grad);
         }
         const Index* const patch = stem.patch(phase);
         correlate(rows.hidden_grad + stem.edges * kRow, half, chunk.window, patch, stem.taps, length, patch_sum);
@@ -215,7 +212,6 @@ void stem_branch_sums(const Tensor& image, const Tensor& texture, const Tensor& 
     }
   });
 }
-SB_KERNEL(stem_branch_sums);
 
 // The reverse of Chunk::read: adds a window to the image.
 void add_window(const Chunk& chunk, const float* window, const Strided<float>& to) {
@@ -233,16 +229,15 @@ void add_window(const Chunk& chunk, const float* window, const Strided<float>& t
                      });
 }
 
-// Adds the image's gradient to `output`; `filters` is hidden×taps, Sobel's included. A chunk reaches into the rows next
-// to its own, so the even bands of an image go first and the odd ones after them.
-void stem_image_gradient(const Tensor& image, const Tensor& texture, const Tensor& mix, const Tensor& norms,
-                         const Tensor& reduce, const Tensor& grad, const Tensor& gates, const Tensor& corrections,
-                         const Tensor& filters, const Tensor& output) {
-  const Stem stem(image, texture, mix, norms);
-  const Descent descent(stem, reduce, grad, gates, corrections);
-  const auto image_grad = output.required().strided(stem.image);
-  const float* const weights = filters.required().dense(stem.hidden * stem.taps);
-  const Matrix unfilter(stem.taps, stem.hidden, [&](Index tap, Index k) { return weights[k * stem.taps + tap]; });
+// Adds the image's gradient to `grad_image`; `filters` is hidden×taps, Sobel's included. A chunk reaches into the rows
+// next to its own, so the even bands of an image go first and the odd ones after them.
+void SB_KERNEL(stem_image_grad, const Tensor& image, const StemWeights& weights, const Tensor& grad_output,
+               const Tensor& gates, const Tensor& grad_means, const Tensor& filters, const Tensor& grad_image) {
+  const Stem stem(image, weights);
+  const Descent descent(stem, grad_output, gates, grad_means);
+  const auto image_grad = grad_image.required().strided(stem.image);
+  const float* const taps = filters.required().dense(stem.hidden * stem.taps);
+  const Matrix unfilter(stem.taps, stem.hidden, [&](Index tap, Index k) { return taps[k * stem.taps + tap]; });
   const Index band = ceil_div(2 * stem.grid.pitch + 2, kChunk), pairs = ceil_div(stem.grid.chunks, 2 * band);
   const Index work = stem.image.n * stem.grid.cells * 9 * stem.channels * stem.channels / kLanes;
   for (Index odd = 0; odd < 2; ++odd)
@@ -278,7 +273,6 @@ void stem_image_gradient(const Tensor& image, const Tensor& texture, const Tenso
       }
     });
 }
-SB_KERNEL(stem_image_gradient);
 
 }  // namespace
 }  // namespace sb::stem

@@ -25,9 +25,8 @@ void add_moments(const float* row, const Chunk& chunk, int phase, double& sum, d
 }
 
 // Fills `sums`, parts×2×C, from the values and the squares that the branches' BatchNorms are given, or the fusion's.
-void stem_moments(const Tensor& image, const Tensor& texture, const Tensor& mix, const Tensor& norms, bool of_fusion,
-                  const Tensor& sums) {
-  const Stem stem(image, texture, mix, norms);
+void SB_KERNEL(stem_moments, const Tensor& image, const StemWeights& weights, bool of_fusion, const Tensor& sums) {
+  const Stem stem(image, weights);
   const Index count = of_fusion ? stem.channels : stem.hidden;
   double* const totals = sums.required().dense<double>(sums.sizes[0] * 2 * count);
   const Branches branches(stem, of_fusion ? Stage::kActivated : Stage::kRaw);
@@ -48,7 +47,6 @@ void stem_moments(const Tensor& image, const Tensor& texture, const Tensor& mix,
     }
   });
 }
-SB_KERNEL(stem_moments);
 
 // The fused features, the one full-resolution tensor: a plane of cells for each image, phase and channel. Each plane
 // follows a margin of zeros, which is the padding above the image.
@@ -125,19 +123,19 @@ void write_result(const Stem& stem, const Matrix& reduction, const Planes& plane
 }
 
 // `pooled`, 2×N×C, receives the features' means and their gates. Images go in groups whose features stay in cache.
-void stem_forward(const Tensor& image, const Tensor& texture, const Tensor& mix, const Tensor& norms,
-                  const Tensor& attention, const Tensor& reduce, const Tensor& output, const Tensor& pooled) {
-  const Stem stem(image, texture, mix, norms);
+void SB_KERNEL(stem_forward, const Tensor& image, const StemWeights& weights, const Tensor& attention,
+               const Tensor& result, const Tensor& pooled) {
+  const Stem stem(image, weights);
   const Index channels = stem.channels, chunks = stem.grid.chunks, images = stem.image.n;
-  const auto result = output.required().strided(stem.result_shape());
+  const auto out = result.required().strided(stem.result_shape());
   const float* const gate_weights = attention.dense(attention.count());
   float *const means = pooled.required().dense(2 * images * channels), *const gates = means + images * channels;
 
   const Branches branches(stem, Stage::kActivated);
   const Matrix fusion = stem.folded(stem.mix, channels, stem.hidden, stem.hidden, Stage::kActivated);
   const Index last_norm = stem.hidden + channels;
-  const Matrix reduction = stem.folded(reduce.required().dense(9 * channels * channels), channels, 9 * channels,
-                                       last_norm, stem.norm_count > last_norm ? Stage::kActivated : Stage::kRaw);
+  const Matrix reduction = stem.folded(stem.reduce, channels, 9 * channels, last_norm,
+                                       stem.norm_count > last_norm ? Stage::kActivated : Stage::kRaw);
   const Planes planes(stem);
   constexpr Index kCachedFloats = 1 << 17;  // for each thread
   const Index group = std::clamp<Index>(thread_count() * kCachedFloats / planes.per_image, 1, images);
@@ -165,12 +163,11 @@ void stem_forward(const Tensor& image, const Tensor& texture, const Tensor& mix,
       for (Index i = tasks.begin / chunks; i * chunks < tasks.end; ++i) {
         const Range own{std::max<Index>(tasks.begin - i * chunks, 0), std::min(tasks.end - i * chunks, chunks)};
         const Matrix gated(reduction, gates + (first + i) * channels, 9);
-        write_result(stem, gated, planes, features + i * planes.per_image, first + i, own, result);
+        write_result(stem, gated, planes, features + i * planes.per_image, first + i, own, out);
       }
     });
   }
 }
-SB_KERNEL(stem_forward);
 
 }  // namespace
 }  // namespace sb::stem

@@ -68,17 +68,18 @@ void sobel(const float* window, const Index* taps, Index length, const float* sc
 
 }  // namespace
 
-Stem::Stem(const Tensor& input, const Tensor& texture, const Tensor& mix, const Tensor& norms)
+Stem::Stem(const Tensor& input, const StemWeights& weights)
     : image(input.strided()),
       grid(image),
       taps(9 * image.c),
       edges(2 * image.c),
-      channels(mix.sizes[0]),
+      channels(weights.mix.sizes[0]),
       hidden(edges + channels / 2),
-      norm_count(norms.sizes[1]),
-      texture(texture.required().dense(channels / 2 * taps)),
-      mix(mix.required().dense(channels * hidden)),
-      norms(norms.required().dense(5 * norm_count)),
+      norm_count(weights.norms.sizes[1]),
+      texture(weights.texture.required().dense(channels / 2 * taps)),
+      mix(weights.mix.required().dense(channels * hidden)),
+      reduce(weights.reduce.required().dense(9 * channels * channels)),
+      norms(weights.norms.required().dense(5 * norm_count)),
       consecutive(hidden + channels),
       patch_rows(kPhases * taps) {
   require(input.count() > 0 && channels >= 2, "expected an image and at least two channels");

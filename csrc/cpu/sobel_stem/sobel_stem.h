@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cpu/sobel_stem/planar.h"
+#include "entry_point.h"
 
 namespace sb::stem {
 
@@ -41,15 +42,20 @@ struct Grid {
 // How far a filter's output is taken through its BatchNorm: not at all, to mean 0 and variance 1, or through SiLU too.
 enum class Stage { kRaw, kNormalised, kActivated };
 
+// Contiguous fp32. `Stem` in steelblocks/cpu/sobel_stem.py describes `norms`.
+struct StemWeights {
+  SB_FIELDS(Tensor texture, mix, reduce, norms);
+};
+
 // The arguments of every pass. The BatchNorms' channels are numbered together: edges, texture, fusion, reduction.
 struct Stem {
   const Strided<float> image;
   const Grid grid;
   const Index taps, edges, channels, hidden, norm_count;
-  const float *const texture, *const mix, *const norms;
+  const float *const texture, *const mix, *const reduce, *const norms;
   const Scratch<Index> consecutive, patch_rows;
 
-  Stem(const Tensor& image, const Tensor& texture, const Tensor& mix, const Tensor& norms);
+  Stem(const Tensor& image, const StemWeights& weights);
 
   Shape result_shape() const { return {image.n, channels, grid.rows, grid.columns}; }
   // Where the 3×3 neighbours of a phase's pixels are in a chunk's window: channel, then row, then column.

@@ -9,7 +9,9 @@ from steelblocks.cpu.tensors import dense, empty, empty_image, image, restore
 def forward(near: Tensor, far: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
     n, channels, height, width = near.shape
     result, saved = empty_image(n, channels, height, width), empty(n, 4, height, width)
-    native.blend_forward(image(near), image(far), dense(weight), dense(bias), saved, result)
+    native.blend_forward(
+        near=image(near), far=image(far), weight=dense(weight), bias=dense(bias), saved=saved, result=result
+    )
     return [restore(result, near), saved]
 
 
@@ -24,8 +26,15 @@ def backward(
 ) -> list[Tensor | None]:
     n, channels, height, width = near.shape
     grad_near, grad_far = empty_image(n, channels, height, width), empty_image(n, channels, height, width)
-    parameters = empty(weight.numel() + 2)
+    (saved,), parameters = extras, empty(weight.numel() + 2)
     native.blend_backward(
-        image(near), image(far), dense(weight), extras[0], image(grad), grad_near, grad_far, parameters
+        near=image(near),
+        far=image(far),
+        weight=dense(weight),
+        saved=saved,
+        grad_output=image(grad),
+        grad_near=grad_near,
+        grad_far=grad_far,
+        parameter_grads=parameters,
     )
     return [grad_near, grad_far, parameters[:-2].view(weight.shape), parameters[-2:]]

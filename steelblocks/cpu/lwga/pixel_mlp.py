@@ -1,26 +1,58 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from steelblocks.cpu import native
+from steelblocks.cpu.norm_act import BatchNorm
 from steelblocks.cpu.tensors import dense, empty, empty_image, image, restore
 from steelblocks.ops.lwga.pixel_mlp import Layers, parts_and_layers
 
 
-def _network(parts: Sequence[Tensor], layers: Layers) -> list[Tensor | None]:
-    """The arguments that both kernels begin with."""
-    weights = layers.expand, layers.reduce, layers.weight, layers.bias
-    return [*map(image, parts), *[None] * (4 - len(parts)), *map(dense, weights)]
+class Network(NamedTuple):
+    expand: Tensor
+    norm: BatchNorm
+    reduce: Tensor
+
+
+class Residual(NamedTuple):
+    skip: Tensor
+    norm: BatchNorm
+
+
+class Gradients(NamedTuple):
+    input: Tensor | None
+    expand: Tensor | None
+    norm: Tensor  # of its weight, then of its bias
+    reduce: Tensor | None
+
+
+def _network(layers: Layers, eps: float) -> Network:
+    norm = BatchNorm(dense(layers.weight), dense(layers.bias), dense(layers.mean), dense(layers.variance), eps)
+    return Network(dense(layers.expand), norm, dense(layers.reduce))
+
+
+def _residual(layers: Layers, eps: float) -> Residual | None:
+    if layers.skip is None:
+        return None
+    mean, variance = dense(layers.out_mean), dense(layers.out_variance)
+    return Residual(
+        image(layers.skip), BatchNorm(dense(layers.out_weight), dense(layers.out_bias), mean, variance, eps)
+    )
 
 
 def forward(*tensors: Any, eps: float, out_eps: float, gated: bool) -> list[Tensor]:
     parts, layers = parts_and_layers(tensors)
     n, channels, height, width = parts[0].shape
     result, statistics = empty_image(n, channels * len(parts), height, width), empty(2, layers.weight.shape[0])
-    norm = dense(layers.mean), dense(layers.variance), eps, statistics
-    ending = gated, image(layers.skip), *map(dense, layers[-4:]), out_eps
-    native.pixel_mlp_forward(*_network(parts, layers), *norm, *ending, result)
+    native.pixel_mlp_forward(
+        parts=[*map(image, parts)],
+        network=_network(layers, eps),
+        gated=gated,
+        residual=_residual(layers, out_eps),
+        statistics=statistics,
+        result=result,
+    )
     return [restore(result, parts[0]), statistics]
 
 
@@ -36,13 +68,21 @@ def backward(
     parts, layers = parts_and_layers(tensors)
     parts_needed, needed = parts_and_layers(needs)
     n, channels, height, width = grad.shape
-    grad_input = empty_image(n, channels, height, width) if any(parts_needed) else None
-    grad_expand = empty(*layers.expand.shape) if needed.expand else None
-    grad_reduce = empty(*layers.reduce.shape) if needed.reduce else None
-    norm_grads = empty(*extras[0].shape)
-    norm = layers.mean is None, eps, extras[0]
-    native.pixel_mlp_backward(
-        *_network(parts, layers), *norm, gated, image(grad), grad_input, grad_expand, grad_reduce, norm_grads
+    (statistics,) = extras
+    grads = Gradients(
+        input=empty_image(n, channels, height, width) if any(parts_needed) else None,
+        expand=empty(*layers.expand.shape) if needed.expand else None,
+        norm=empty(*statistics.shape),
+        reduce=empty(*layers.reduce.shape) if needed.reduce else None,
     )
-    grad_parts = [None] * len(parts) if grad_input is None else grad_input.chunk(len(parts), 1)
-    return [*grad_parts, grad_expand, *norm_grads.unbind(), None, None, grad_reduce, *[None] * 5]
+    native.pixel_mlp_backward(
+        parts=[*map(image, parts)],
+        network=_network(layers, eps),
+        gated=gated,
+        statistics=statistics,
+        grad_output=image(grad),
+        grads=grads,
+    )
+    grad_parts = [None] * len(parts) if grads.input is None else grads.input.chunk(len(parts), 1)
+    grad_weight, grad_bias = grads.norm.unbind()
+    return [*grad_parts, *Layers(grads.expand, grad_weight, grad_bias, None, None, grads.reduce)]  # type: ignore[arg-type]

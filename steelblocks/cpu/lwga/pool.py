@@ -10,14 +10,14 @@ from steelblocks.ops.lwga.pool import pooled_size
 def read_at_maxima(x: Tensor, source: Tensor) -> Tensor:
     n, channels, height, width = x.shape
     result = empty_image(n, channels, pooled_size(height), pooled_size(width))
-    native.read_at_maxima(image(x), image(source), result)
+    native.read_at_maxima(input=image(x), source=image(source), result=result)
     return result
 
 
 def add_at_maxima(x: Tensor, values: Tensor, onto_input: bool) -> Tensor:
     n, channels, height, width = x.shape
     result = empty_image(n, channels, height, width)
-    native.add_at_maxima(image(x), image(values), onto_input, result)
+    native.add_at_maxima(input=image(x), values=image(values), onto_input=onto_input, result=result)
     return result
 
 

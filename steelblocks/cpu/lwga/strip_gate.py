@@ -12,10 +12,10 @@ from steelblocks.ops.lwga.strip_gate import empty_coarse
 def forward(x: Tensor, strips: Tensor, *norm: Any, eps: float) -> list[Tensor]:
     n, channels, height, width = x.shape
     pixels, blurred, filtered = image(x), empty_coarse(x), empty_coarse(x)
-    native.strip_filter(pixels, dense(strips), blurred, filtered)
+    native.strip_filter(input=pixels, strips=dense(strips), blurred=blurred, filtered=filtered)
     gate, statistics = norm_act.forward(filtered, *norm, None, eps=[eps], activation="sigmoid")
     result = empty_image(n, channels, height, width)
-    native.apply_coarse_gate(pixels, gate, result)
+    native.apply_coarse_gate(input=pixels, gate=gate, result=result)
     return [restore(result, x), statistics, blurred, filtered, gate]
 
 
@@ -24,12 +24,22 @@ def backward(
 ) -> list[Tensor | None]:
     n, channels, height, width = x.shape
     statistics, blurred, filtered, gate = extras
+    needs_x, needs_strips, *needs_norm = needs
     x, grad, grad_gate = image(x), image(grad), torch.empty_like(gate)
-    native.coarse_gate_grad(x, grad, grad_gate)
+    native.coarse_gate_grad(input=x, grad_output=grad, grad_gate=grad_gate)
     grad_filtered, *norm_grads, _ = norm_act.backward(
-        grad_gate, [statistics], [True, *needs[2:], False], filtered, *norm, None, eps=[eps], activation="sigmoid"
+        grad_gate, [statistics], [True, *needs_norm, False], filtered, *norm, None, eps=[eps], activation="sigmoid"
     )
-    grad_x = empty_image(n, channels, height, width) if needs[0] else None
-    grad_strips = empty(*strips.shape) if needs[1] else None
-    native.strip_gate_backward(x, dense(strips), blurred, gate, grad_filtered, grad, grad_x, grad_strips)
+    grad_x = empty_image(n, channels, height, width) if needs_x else None
+    grad_strips = empty(*strips.shape) if needs_strips else None
+    native.strip_gate_backward(
+        input=x,
+        strips=dense(strips),
+        blurred=blurred,
+        gate=gate,
+        grad_filtered=grad_filtered,
+        grad_output=grad,
+        grad_input=grad_x,
+        grad_strips=grad_strips,
+    )
     return [grad_x, grad_strips, *norm_grads]

@@ -13,4 +13,5 @@ def forward(x: Tensor, values: Tensor) -> list[Tensor]:
 def backward(
     grad: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], x: Tensor, values: Tensor
 ) -> list[Tensor | None]:
-    return [grad, read_at_maxima(x, grad) if needs[1] else None]
+    _, needs_values = needs
+    return [grad, read_at_maxima(x, grad) if needs_values else None]
