@@ -9,7 +9,8 @@ from steelblocks.ops.window import flatten
 
 
 def forward(x: Tensor, **options: Any) -> list[Tensor]:
-    result = empty_image(*result_shape(x, **options))
+    n, channels, height, width = result_shape(x, **options)
+    result = empty_image(n, channels, height, width)
     (rows, columns), window = options["size"], flatten(options["stride"], options["padding"], (1, 1))
     native.max_pool_forward(input=image(x), result=result, rows=rows, columns=columns, window=window)
     return [restore(result, x)]
