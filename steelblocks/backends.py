@@ -1,7 +1,7 @@
 """Which back end serves an operation, and why one is missing.
 
 A back end is a package with one module for each operation that it has kernels for, named as the operation is.
-The module lies at the package's top or in the folder of its family.
+The module lies at the package's top or in the folder of its family. ops/operation.py says what it holds.
 """
 
 import functools
@@ -10,9 +10,9 @@ import os
 import pkgutil
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import torch
 
@@ -100,6 +100,31 @@ def kernels_of(backend: str, operation: str) -> ModuleType:
     return importlib.import_module(_module_paths(backend)[operation])
 
 
+_refusals = SimpleNamespace()  # torch.compile can follow an attribute that is set while it traces, but no import
+
+
+@functools.cache
+def _load_refusal(backend: str, operation: str) -> str:
+    key = f"{backend}_{operation}"
+    setattr(_refusals, key, getattr(kernels_of(backend, operation), "refusal", None))
+    return key
+
+
+@constant_when_compiled
+def _refusal_key(backend: str, operation: str) -> str:
+    return _load_refusal(backend, operation)
+
+
+def refusal_of(backend: str, operation: str) -> Callable[..., str | None] | None:
+    """The function with which a back end turns down some of an operation's calls, if it has one."""
+    return getattr(_refusals, _refusal_key(backend, operation))
+
+
+@functools.cache
+def has_kernels(backend: str, operation: str) -> bool:
+    return operation in _module_paths(backend)
+
+
 def device_reason(name: str, device_index: int) -> str | None:
     """Why a back end cannot serve a device, or None if it can."""
     if (reason := missing_reason(name)) or name != "triton":
@@ -112,22 +137,30 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
-@functools.cache
-def _candidates(requested: str, device_type: str, operation: str, device_index: int) -> tuple[str, ...]:
+def preferences(requested: str, device_type: str) -> list[str]:
+    """The back ends that a choice allows on a kind of device, in order."""
     _require(requested)
     if device_type == "cuda":
-        order = {"auto": ["triton"], "triton": ["triton"], "cuda": ["cuda", "triton"]}.get(requested, [])
-    elif device_type == "cpu":
-        order = {"auto": ["cpu"], "cpu": ["cpu"], "triton": ["triton"] if _interpreting() else []}.get(requested, [])
-    else:
-        order = []
-    live = []
+        return {"auto": ["triton"], "triton": ["triton"], "cuda": ["cuda", "triton"]}.get(requested, [])
+    if device_type == "cpu":
+        return {"auto": ["cpu"], "cpu": ["cpu"], "triton": ["triton"] if _interpreting() else []}.get(requested, [])
+    return []
+
+
+def absence_reason(name: str, operation: str, device_index: int) -> str | None:
+    """Why a back end has no working kernels for an operation on a device, or None if it has."""
+    if reason := device_reason(name, device_index):
+        return reason
+    return failed.get((name, operation)) if has_kernels(name, operation) else "it has no kernel for this operation"
+
+
+@functools.cache
+def _candidates(requested: str, device_type: str, operation: str, device_index: int) -> tuple[str, ...]:
+    order = preferences(requested, device_type)
     for name in order:
         if reason := device_reason(name, device_index):
             _warn_once(f"steelblocks is running without its {name} kernels: {reason}")
-        elif operation in _module_paths(name) and (name, operation) not in failed:
-            live.append(name)
-    return tuple(live)
+    return tuple(name for name in order if absence_reason(name, operation, device_index) is None)
 
 
 @constant_when_compiled

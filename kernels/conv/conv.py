@@ -7,6 +7,7 @@ result.
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -15,6 +16,7 @@ from torch import Tensor
 from steelblocks.layout import empty_pixels, is_channels_last
 from steelblocks.ops.activation import ACTIVATION_CODES
 from steelblocks.ops.conv import convolve_by_torch
+from steelblocks.ops.operation import for_inference
 from steelblocks.ops.tuning import run_faster
 from steelblocks.ops.window import output_shape
 
@@ -62,6 +64,21 @@ def pack(weight: Tensor, in_channels: int) -> Tensor:
     if weight.shape[:2] == (in_channels, 1):
         return weight.permute(2, 3, 1, 0).contiguous().permute(3, 2, 0, 1)
     return weight.contiguous(memory_format=torch.channels_last)
+
+
+def unless_alike(first: Tensor, *others: Tensor | None) -> str | None:
+    if torch.is_autocast_enabled("cpu" if first.is_cpu else "cuda"):
+        return "the kernels do not follow autocast"
+    are_alike = all(t is None or (t.dtype, t.device) == (first.dtype, first.device) for t in others)
+    return None if are_alike else "the tensors differ in dtype or device"
+
+
+def refusal(
+    input: Tensor, weight: Tensor, bias: Tensor | None, skip: Tensor | None, *, activation: str, **options: Any
+) -> str | None:
+    if activation == "none" and bias is None and skip is None:
+        return "there is nothing to fuse with the convolution"
+    return for_inference(input, weight, bias, skip) or unless_alike(input, weight, bias, skip)
 
 
 def forward(

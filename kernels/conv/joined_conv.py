@@ -12,7 +12,12 @@ from steelblocks.ops.tuning import run_faster
 
 from ..launch import needs_int64
 from . import dense as conv_dense
+from .conv import unless_alike
 from .window import Window
+
+
+def refusal(*tensors: Any, **options: Any) -> str | None:
+    return unless_alike(*tensors)
 
 
 def forward(*tensors: Any, scales: Sequence[int], activation: str) -> list[Tensor]:

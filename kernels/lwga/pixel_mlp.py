@@ -101,6 +101,12 @@ class _Call:
         return result
 
 
+def saved(*tensors: Tensor | None, gated: bool, **options: Any) -> list[Tensor]:
+    """The gate's logits, on batch statistics."""
+    parts, layers = parts_and_layers(tensors)
+    return [empty_pixels(parts[0], *parts[0].shape)] if gated and layers.mean is None else []
+
+
 def forward(
     *tensors: Any, eps: float, out_eps: float, gated: bool, running: Sequence[Running | None] = (None,)
 ) -> list[Tensor]:
@@ -139,8 +145,8 @@ def backward(
         _Call(parts, layers, backward=True),
         norm_of(layers.weight, layers.bias, layers.mean, layers.variance, eps),
     )
-    statistics, *saved = extras
-    logits = flat_view(saved[0] if saved else call.result(norm)) if gated else None
+    statistics, *kept = extras
+    logits = flat_view(kept[0] if kept else call.result(norm)) if gated else None
     grid = call.sweep_grid()
     partials = statistics.new_empty((grid[1], 2 + 2 * call.channels, call.hidden))
     inputs = call.parts, call.expand, call.reduce, norm, statistics, flat_view(grad_output), logits, partials

@@ -116,6 +116,10 @@ def _readable(tensors: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
+def refusal(x: Tensor, *tensors: Tensor) -> str | None:
+    return "a program holds all the channels of its pixels, 256 at most" if x.shape[1] > 256 else None
+
+
 def forward(x: Tensor, *tensors: Tensor) -> list[Tensor]:
     input, weights, precision = flat_view(x), _readable(tensors), conv_precision()
     layers = layers_of(weights)

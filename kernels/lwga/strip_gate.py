@@ -387,6 +387,13 @@ class _Plan:
         self.input_grad = Launch(_strip_input_grad, grid, self.norm_rows, self.tap_rows, finishers, *fine_sizes)
 
 
+def saved(x: Tensor, *_: Tensor | None, **options: Any) -> list[Tensor]:
+    """The place of each window's maximum, and the strips merged into one window."""
+    n, channels, height, width = x.shape
+    places = x.new_empty((n, height, width, channels), dtype=torch.uint8)
+    return [places, x.new_empty((strip_gate.SIDE**2, channels), dtype=torch.float32)]
+
+
 def forward(
     x: Tensor,
     strips: Tensor,
@@ -405,7 +412,7 @@ def forward(
     plan = planned(_Plan, described, (x.shape, x.device), x)
     result, statistics = empty_pixels(x, *x.shape), x.new_empty((1, 2, x.shape[1]), dtype=torch.float32)
     blurred, filtered, gate = [strip_gate.empty_coarse(x) for _ in range(3)]
-    places, taps = strip_gate.empty_places_and_taps(x)
+    places, taps = saved(x)
     moments = empty_moments(x, plan.moment_rows, x.shape[1]) if norm.mean is None else None
     plan.pool(input, strips, blurred, places, taps)
     plan.filter(blurred, taps, filtered, moments)

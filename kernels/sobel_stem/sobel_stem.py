@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from steelblocks.layout import empty_map, is_channels_last
+from steelblocks.ops.operation import needs_grad
 from steelblocks.ops.sobel_stem import Weights, needs_branches, result_shape, unpack
 from steelblocks.ops.track import Running
 
@@ -81,6 +82,20 @@ _PROGRAMS = {
 def _blocks(in_channels: int, channels: int) -> tuple[int, int]:
     """Of hidden channels, and of fused ones."""
     return block_size(2 * in_channels + channels // 2 + 1, 16), block_size(channels, 16)
+
+
+def _allows_tf32() -> bool:
+    """False for torch.compile, which cannot read the setting."""
+    return not torch.compiler.is_compiling() and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
+def refusal(image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> str | None:
+    (_, in_channels, height, width), channels = image.shape, unpack(tensors)[0].reduce.shape[0]
+    if in_channels > 3 or channels > 96:
+        return "a program holds a pixel in registers, which take 3 input channels and 96 of the result"
+    if channels > 32 and image.dtype == torch.float32 and needs_grad(image, *tensors) and not _allows_tf32():
+        return "beyond 32 channels, the backward pass in full fp32 runs out of shared memory"
+    return "an image's pixels are numbered in 32 bits" if height * width > 1 << 30 else None
 
 
 def saved(image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> list[Tensor]:

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -7,6 +7,7 @@ from torch import Tensor
 from steelblocks.cpu import native
 from steelblocks.cpu.tensors import dense, empty, empty_image, flat, image, restore
 from steelblocks.ops.activation import ACTIVATION_CODES
+from steelblocks.ops.operation import needs_grad
 from steelblocks.ops.window import Window, output_shape
 
 
@@ -15,6 +16,27 @@ class Packed(NamedTuple):
 
     panels: Tensor
     shape: torch.Size
+
+
+def unless_fp32(*tensors: Tensor | None) -> str | None:
+    for tensor in tensors:
+        if tensor is not None and not (tensor.dtype is torch.float32 and tensor.is_cpu):
+            return "the kernels take fp32 on the CPU; in half precision torch's are the faster"
+    return "under autocast torch's kernels are the faster" if torch.is_autocast_enabled("cpu") else None
+
+
+def refusal(
+    input: Tensor, weight: Tensor, *others: Tensor | None, window: Sequence[int], groups: int, **options: Any
+) -> str | None:
+    _, channels, height, width = input.shape
+    if window[2] > height + 16 or window[3] > width + 16:
+        return "the padded bands would dwarf the map"
+    if groups != 1 and not groups == channels == weight.shape[0]:
+        if weight.shape[0] % groups or min(weight.shape[1], weight.shape[0] // groups) < 4:
+            return "a group has fewer than 4 channels, or the groups are unequal"
+        if needs_grad(input, weight, *others):
+            return "only the dense and depthwise kernels have a backward pass"
+    return unless_fp32(input, weight, *others)
 
 
 def _in_wider_groups(weight: Tensor, groups: int) -> Tensor:

@@ -4,10 +4,14 @@ from typing import Any
 from torch import Tensor
 
 from steelblocks.cpu import native
-from steelblocks.cpu.conv import filters_of
+from steelblocks.cpu.conv import filters_of, unless_fp32
 from steelblocks.cpu.tensors import dense, empty_image, pixel_map, restore
 from steelblocks.ops.activation import ACTIVATION_CODES
 from steelblocks.ops.joined_conv import result_shape
+
+
+def refusal(*tensors: Any, **options: Any) -> str | None:
+    return unless_fp32(*tensors)
 
 
 def forward(*tensors: Any, scales: Sequence[int], activation: str) -> list[Tensor]:

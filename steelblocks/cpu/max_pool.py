@@ -3,9 +3,14 @@ from typing import Any
 from torch import Tensor
 
 from steelblocks.cpu import native
+from steelblocks.cpu.conv import unless_fp32
 from steelblocks.cpu.tensors import empty_image, image, restore
 from steelblocks.ops.max_pool import result_shape
 from steelblocks.ops.window import flatten
+
+
+def refusal(x: Tensor, **options: Any) -> str | None:
+    return unless_fp32(x)
 
 
 def forward(x: Tensor, **options: Any) -> list[Tensor]:

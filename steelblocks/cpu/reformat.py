@@ -1,9 +1,16 @@
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from steelblocks.cpu.tensors import image, planes
 from steelblocks.layout import is_channels_last
+
+
+def refusal(x: Tensor) -> str | None:
+    if x.dtype != torch.float32:
+        return "the kernel takes fp32"
+    return None if x.shape[1] > 1 and x.shape[2] * x.shape[3] > 1 else "both formats are the same for this shape"
 
 
 def forward(x: Tensor) -> list[Tensor]:

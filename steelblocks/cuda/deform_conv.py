@@ -1,7 +1,7 @@
 """Depthwise deformable convolution in CUDA C++."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from steelblocks.cuda import Stream, current_stream, native
 from steelblocks.determinism import must_be_repeatable
 from steelblocks.layout import empty_pixels, pitched
-from steelblocks.ops.window import Window, flatten
+from steelblocks.ops.window import Window, flatten, is_depthwise
 
 
 class Deformation(NamedTuple):
@@ -32,6 +32,10 @@ class Gradients(NamedTuple):
     offset: Tensor | None
     mask: Tensor | None
     weight: Tensor | None
+
+
+def refusal(input: Tensor, offset: Tensor, weight: Tensor, *_: Tensor | None, **options: Any) -> str | None:
+    return None if is_depthwise(input, weight) else "the kernels are depthwise"
 
 
 def _by_channel(values: Tensor) -> Tensor:

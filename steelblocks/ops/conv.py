@@ -8,7 +8,6 @@ inference, and leave a bare convolution to torch. Each back end also has `pack(w
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -52,23 +51,7 @@ def _flops(input: Tensor, weight: Tensor, *_: Tensor | None, window: Sequence[in
     return 2 * n * height * width * weight.numel()
 
 
-def takes_fp32(*tensors: Tensor | None) -> bool:
-    """True if the CPU kernels take these. In half precision, and under autocast, torch's convolution is the faster."""
-    for tensor in tensors:
-        if tensor is not None and not (tensor.dtype is torch.float32 and tensor.is_cpu):
-            return False
-    return not torch.is_autocast_enabled("cpu")
-
-
-def takes_as_is(first: Tensor, *others: Tensor | None) -> bool:
-    """True if the Triton kernels take these: one dtype and device, with no gradient or autocast."""
-    if needs_grad(first, *others) or torch.is_autocast_enabled("cpu" if first.is_cpu else "cuda"):
-        return False
-    return all(t is None or (t.dtype, t.device) == (first.dtype, first.device) for t in others)
-
-
-def _supports(
-    backend: str,
+def _refusal(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -78,31 +61,21 @@ def _supports(
     groups: int,
     activation: str,
     skip_first: bool = False,
-) -> bool:
+) -> str | None:
     """Wrong arguments go to torch, for its error messages."""
     sizes, filters = input.shape, weight.shape
     if len(sizes) != 4 or sizes[1] != filters[1] * groups:
-        return False
-    if activation != "none" and needs_grad(input, weight, bias, skip):  # the kernels do not keep its input
-        return False
-    if backend == "cpu":
-        if window[2] > sizes[2] + 16 or window[3] > sizes[3] + 16:  # the padded bands would dwarf the map
-            return False
-        if not takes_fp32(input, weight, bias, skip):
-            return False
-        is_grouped = groups != 1 and not groups == sizes[1] == filters[0]
-        is_thin = filters[0] % groups or min(filters[1], filters[0] // groups) < 4
-        if is_grouped and (is_thin or needs_grad(input, weight, bias, skip)):
-            return False
-    elif (activation == "none" and bias is None and skip is None) or not takes_as_is(input, weight, bias, skip):
-        return False
+        return "the input is not a batch of maps with the weight's channels"
+    if activation != "none" and needs_grad(input, weight, bias, skip):
+        return "the kernels do not keep an activation's input for its gradient"
     shape = output_shape(sizes, filters, window)
-    fits = (bias is None or bias.numel() == shape[1]) and (skip is None or skip.shape == shape)
-    return fits and shape[1] > 0 and shape[2] > 0 and shape[3] > 0
+    if (bias is not None and bias.numel() != shape[1]) or (skip is not None and skip.shape != shape):
+        return "the bias or the skip has another shape than the result"
+    return None if shape[1] > 0 and shape[2] > 0 and shape[3] > 0 else "the result is empty"
 
 
 operation = Operation(
-    "conv", "int[] window, int groups, str activation, bool skip_first=False", reference, _outputs, _supports, _flops
+    "conv", "int[] window, int groups, str activation, bool skip_first=False", reference, _outputs, _refusal, _flops
 )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from steelblocks.ops.operation import Operation, no_grad_needed
+from steelblocks.ops.operation import Operation, for_inference
 
 BINS = 16  # each side of a box is a distribution over the distances 0 to 15 cells
 
@@ -38,4 +38,4 @@ def outputs(*tensors: Tensor, strides: Sequence[int]) -> list[Tensor]:
     return [tensors[0].new_empty(tensors[0].shape[0], 4 + tensors[-1].shape[1], points, dtype=torch.float32)]
 
 
-operation = Operation("decode", "int[] strides", reference, outputs, no_grad_needed, keeps_format=False)
+operation = Operation("decode", "int[] strides", reference, outputs, for_inference, keeps_format=False)

@@ -11,7 +11,7 @@ from torch import Tensor
 from steelblocks.layout import empty_map
 from steelblocks.ops import deform_conv_onnx
 from steelblocks.ops.operation import Operation
-from steelblocks.ops.window import LIMIT, IntPair, flatten, is_depthwise, output_shape, pair, tap_positions
+from steelblocks.ops.window import LIMIT, IntPair, flatten, output_shape, pair, tap_positions
 from steelblocks.tracing import is_exporting, target_opset, untraced
 
 
@@ -78,13 +78,7 @@ def _flops(input: Tensor, offset: Tensor, weight: Tensor, *_: Tensor | None, **o
     return 2 * pixels * (weight.numel() + 4 * input.shape[1] * weight.shape[2] * weight.shape[3])
 
 
-def _supports(backend: str, input: Tensor, offset: Tensor, weight: Tensor, *_: Tensor | None, **options: Any) -> bool:
-    return backend != "cuda" or is_depthwise(input, weight)
-
-
-operation = Operation(
-    "deform_conv", "int[] stride, int[] padding, int[] dilation", reference, _outputs, _supports, _flops
-)
+operation = Operation("deform_conv", "int[] stride, int[] padding, int[] dilation", reference, _outputs, flops=_flops)
 
 
 def _check(

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from steelblocks import backends
 from steelblocks.layout import empty_map
 from steelblocks.ops.operation import Operation
 
@@ -29,11 +28,7 @@ def _outputs(input: Tensor, weight: Tensor) -> list[Tensor]:
     return [empty_map(input, *input.shape)]
 
 
-def _saved(backend: str, input: Tensor, weight: Tensor) -> list[Tensor]:
-    return backends.kernels_of(backend, "eca").saved(input, weight)
-
-
-operation = Operation("eca", "", reference, _outputs, saved=_saved)
+operation = Operation("eca", "", reference, _outputs)
 
 
 def eca(input: Tensor, weight: Tensor) -> Tensor:

@@ -10,11 +10,11 @@ def reference(skip: Tensor, value: Tensor, logits: Tensor) -> list[Tensor]:
     return [(skip + value * logits.sigmoid()).to(skip.dtype)]
 
 
-def _supports(backend: str, skip: Tensor, value: Tensor, logits: Tensor) -> bool:
-    return skip.dim() == 4 and skip.shape == value.shape == logits.shape
+def _refusal(skip: Tensor, value: Tensor, logits: Tensor) -> str | None:
+    return None if skip.dim() == 4 and skip.shape == value.shape == logits.shape else "the maps differ in shape"
 
 
-operation = Operation("gate", "", reference, lambda skip, value, logits: [empty_map(skip, *skip.shape)], _supports)
+operation = Operation("gate", "", reference, lambda skip, value, logits: [empty_map(skip, *skip.shape)], _refusal)
 
 
 def gated_skip(skip: Tensor, value: Tensor, logits: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelblocks.layout import empty_map, empty_pixels
-from steelblocks.ops.operation import Operation, no_grad_needed
+from steelblocks.ops.operation import Operation, for_inference
 
 WIDTHS = (32, 32, 64)
 
@@ -48,4 +48,4 @@ def _flops(x: Tensor) -> int:
     return 2 * x.numel() // sum(WIDTHS) * x.shape[2] * x.shape[3] * (WIDTHS[0] + WIDTHS[2])
 
 
-operation = Operation("head_attention", "", reference, _outputs, no_grad_needed, _flops)
+operation = Operation("head_attention", "", reference, _outputs, for_inference, _flops)

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelblocks.layout import empty_map
-from steelblocks.ops.conv import conv2d, takes_as_is, takes_fp32
-from steelblocks.ops.operation import Operation, needs_grad
+from steelblocks.ops.conv import conv2d
+from steelblocks.ops.operation import Operation, for_inference
 
 
 def reference(*tensors: Any, scales: Sequence[int], activation: str) -> list[Tensor]:
@@ -36,13 +36,14 @@ def _flops(*tensors: Any, scales: Sequence[int], activation: str) -> int:
     return 2 * n * height * width * tensors[-2].numel()
 
 
-def _supports(backend: str, *tensors: Any, scales: Sequence[int], activation: str) -> bool:
-    if backend == "cpu":
-        return takes_fp32(*tensors) and not needs_grad(*tensors)
+def _refusal(*tensors: Any, scales: Sequence[int], activation: str) -> str | None:
     *parts, weight, _ = tensors
     shape = result_shape(parts[0], weight, scales[0])
-    aligned = all(result_shape(x, weight, scale) == shape for x, scale in zip(parts, scales, strict=True))
-    return aligned and weight.shape[1:] == (sum(x.shape[1] for x in parts), 1, 1) and takes_as_is(*tensors)
+    if not all(result_shape(x, weight, scale) == shape for x, scale in zip(parts, scales, strict=True)):
+        return "the enlarged maps differ in size"
+    if weight.shape[1:] != (sum(x.shape[1] for x in parts), 1, 1):
+        return "the weight is not that of a dense 1×1 convolution of them all"
+    return for_inference(*tensors)
 
 
-operation = Operation("joined_conv", "int[] scales, str activation", reference, _outputs, _supports, _flops)
+operation = Operation("joined_conv", "int[] scales, str activation", reference, _outputs, _refusal, _flops)

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelblocks.layout import empty_map
-from steelblocks.ops.conv import takes_fp32
-from steelblocks.ops.operation import Operation, needs_grad
+from steelblocks.ops.operation import Operation, for_inference
 
 
 def reference(
@@ -31,12 +30,8 @@ def _outputs(x: Tensor, **options: Any) -> list[Tensor]:
     return [empty_map(x, *result_shape(x, **options))]
 
 
-def _supports(backend: str, x: Tensor, **options: Any) -> bool:
-    return takes_fp32(x) and not needs_grad(x)
-
-
 operation = Operation(
-    "max_pool", "int[] size, int[] stride, int[] padding, bool ceil_mode", reference, _outputs, _supports
+    "max_pool", "int[] size, int[] stride, int[] padding, bool ceil_mode", reference, _outputs, for_inference
 )
 
 

@@ -4,17 +4,20 @@ An operation takes tensors (or None) by position and options by keyword, and giv
 result: the only one with a gradient, and as a rule a map with the first tensor's dtype and memory format. Batch
 statistics may follow. A kernel may add tensors that only its backward pass reads.
 
-A back end's module for the operation has two functions (only the first, if `supports` refuses gradients):
+A back end's module for the operation has the first of these functions, and those of the others that it needs:
 
     forward(*tensors, **options) -> list of tensors, as `outputs` describes them
     backward(grad, extras, needs, *tensors, **options) -> one gradient for each tensor; None where `needs` is False
+    refusal(*tensors, **options) -> why its kernels do not take this call, or None; torch.compile traces it
+    saved(*tensors, **options) -> uninitialised tensors like those that its `forward` adds after `outputs`
 
 `extras` is all that forward gave after the result, with the same strides. The result and the gradients may come back in
 any floating dtype and layout; they are converted here. No kernel sees fp64, or a first tensor without elements.
 
 An operation with BatchNorms is also given `running`, which has each one's buffers or None. That is no option, since a
-registered operator changes none of its tensors. In a plain call Triton's `forward` gets it, and moves the buffers in
-its last launch; otherwise they are moved here. If a kernel cannot be built, the reference does its work.
+registered operator changes none of its tensors. A back end with a `track` kernel moves the buffers with that. In a
+plain call any other's `forward` gets `running`, and moves them in its last launch. Otherwise PyTorch moves them.
+If a kernel cannot be built, the reference does its work.
 """
 
 import itertools
@@ -62,9 +65,18 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return False
 
 
-def no_grad_needed(backend: str, *tensors: Tensor | None, **options: Any) -> bool:
-    """`supports` for an operation whose kernels have no backward pass."""
-    return not needs_grad(*tensors)
+def for_inference(*tensors: Tensor | None, **options: Any) -> str | None:
+    """The `refusal` of kernels that have no backward pass."""
+    return "the kernels have no backward pass" if needs_grad(*tensors) else None
+
+
+def _obstacle(first: Tensor) -> str | None:
+    """Why no kernel of any operation takes a call that starts with this tensor."""
+    if first.dtype not in KERNEL_DTYPES:
+        return "the kernels take fp32, fp16 and bf16"
+    if is_exporting() or is_transformed():
+        return "an exporter or a transform must see plain PyTorch"
+    return "the input is empty" if first.numel() == 0 else None
 
 
 def autocast(x: Tensor) -> Tensor:
@@ -87,11 +99,10 @@ class Operation:
         options: The options' part of the schema, such as "int[] stride, float eps".
         reference: The definition, in plain PyTorch. Gives the result and the statistics.
         outputs: Gives uninitialised tensors like those that a kernel's forward gives, with their true strides.
-        supports: Given a back end's name and the arguments, says whether that back end's kernels take them.
+        refusal: Given the arguments, says why no back end's kernels take them, or None. Each may add its own.
         flops: Counts the forward pass's operations for FlopCounterMode. Backward counts as twice that.
         keeps_format: False if the result is not to be given the first tensor's dtype and memory format.
         by_norm: Given the statistics and the tensors, gives each BatchNorm's 2×C share of the statistics.
-        saved: Given a back end's name and the arguments, describes what only that back end adds after `outputs`.
     """
 
     def __init__(
@@ -100,14 +111,13 @@ class Operation:
         options: str,
         reference: Callable[..., list[Tensor]],
         outputs: Callable[..., list[Tensor]],
-        supports: Callable[..., bool] | None = None,
+        refusal: Callable[..., str | None] | None = None,
         flops: Callable[..., int] | None = None,
         keeps_format: bool = True,
         by_norm: Callable[..., Sequence[Tensor]] = _one_or_stacked,
-        saved: Callable[..., list[Tensor]] | None = None,
     ) -> None:
-        self.name, self.reference, self.outputs, self.supports = name, reference, outputs, supports
-        self.keeps_format, self.by_norm, self.saved = keeps_format, by_norm, saved
+        self.name, self.reference, self.outputs, self.refusal = name, reference, outputs, refusal
+        self.keeps_format, self.by_norm = keeps_format, by_norm
         arguments = "Tensor?[] tensors, str backend" + (f", *, {options}" if options else "")
         tags = (torch.Tag.pt2_compliant_tag,)
         _LIBRARY.define(f"{name}({arguments}) -> Tensor[]", tags=tags)
@@ -135,7 +145,7 @@ class Operation:
 
     def candidates(self, first: Tensor) -> tuple[str, ...]:
         """The back ends that have kernels for such a first tensor, in order of preference."""
-        if first.dtype not in KERNEL_DTYPES or is_exporting() or is_transformed() or first.numel() == 0:
+        if _obstacle(first) is not None:
             return ()
         return backends.candidates(backends.choice.name, backends.device_type(first), self.name, first.get_device())
 
@@ -143,10 +153,29 @@ class Operation:
         """The back end that would serve this call."""
         return self._choose(tensors, options)
 
+    def explain(self, *tensors: Any, **options: Any) -> str:
+        """The back end that would serve this call, and why none that is preferred to it does."""
+        first, chosen, reasons = tensors[0], self._choose(tensors, options), []
+        if obstacle := _obstacle(first):
+            return f"{chosen}: {obstacle}"
+        order = backends.preferences(backends.choice.name, first.device.type)
+        if not order:
+            return f"{chosen}: the back end {backends.choice.name!r} has no kernels for {first.device.type} tensors"
+        for name in itertools.takewhile(chosen.__ne__, order):
+            absence = backends.absence_reason(name, self.name, first.get_device())
+            reasons.append(f"not {name}: {absence or self._refusal(name, tensors, options)}")
+        return "; ".join([chosen, *reasons])
+
     # On small maps a call's time is Python's, so the private methods pass the tensors and options on without unpacking.
+    def _refusal(self, backend: str, tensors: Sequence[Any], options: Options) -> str | None:
+        if self.refusal is not None and (reason := self.refusal(*tensors, **options)) is not None:
+            return reason
+        own = backends.refusal_of(backend, self.name)
+        return None if own is None else own(*tensors, **options)
+
     def _choose(self, tensors: Sequence[Any], options: Options) -> str:
         for name in self.candidates(tensors[0]):
-            if self.supports is None or self.supports(name, *tensors, **options):
+            if self._refusal(name, tensors, options) is None:
                 return name
         return "reference"
 
@@ -161,7 +190,8 @@ class Operation:
     def _run(self, backend: str, tensors: Sequence[Any], options: Options, running: Buffers) -> Sequence[Tensor]:
         outputs: Sequence[Tensor]
         statistics: Any
-        tracker, moved, compiling = "reference", [], torch.compiler.is_compiling()
+        moved: list[Tensor] = []
+        given, compiling = options, torch.compiler.is_compiling()
         if backend == "reference":
             result, *statistics = self.reference(*tensors, **options)
             outputs = [with_format(result, is_channels_last(tensors[0])) if self.keeps_format else result, *statistics]
@@ -171,11 +201,9 @@ class Operation:
             self._tell_flop_counters()
             outputs = self.forward_op(list(tensors), backend, **options)
         else:
-            given = options
-            if moved := buffers_for_kernels(running, tensors[0]):
-                tracker = backend
-                if backend == "triton":
-                    given = {**options, "running": running}
+            moved = buffers_for_kernels(running, tensors[0]) if any(running) else []
+            if moved and not backends.has_kernels(backend, "track"):
+                given = {**options, "running": running}
             if needs_grad(*tensors):
                 outputs = _apply((self, self.launch, backend, options, given), *tensors)
             else:
@@ -183,10 +211,11 @@ class Operation:
         if not compiling:
             for served in backends.records:
                 served.setdefault(self.name, set()).add("reference" if self._has_failed(backend) else backend)
-        if (tracker != "triton" or self._has_failed(backend)) and any(running):
+        if any(running) and (given is options or self._has_failed(backend)):
+            tracker = backend if moved and given is options else "reference"
             for statistics, buffers in zip(self.by_norm(outputs[1], *tensors), running, strict=False):
                 if buffers is not None:
-                    track(statistics, buffers, "cpu" if tracker == "cpu" else "reference")
+                    track(statistics, buffers, tracker)
         if moved:
             _torch.increment_versions(moved)
         return outputs
@@ -197,10 +226,10 @@ class Operation:
     def launch(self, tensors: Sequence[Any], backend: str, options: Options) -> list[Tensor]:
         """A back end's forward pass, out of sight of autograd and of any observer."""
         first = tensors[0]
-        if not on_current_device(first):
+        if first.is_cuda and not on_current_device(first):
             with torch.cuda.device_of(first):
                 return self.launch(tensors, backend, options)
-        if self._has_failed(backend):
+        if backends.failed and self._has_failed(backend):
             return self.stand_in(tensors, backend, options)
         try:
             outputs = backends.kernels_of(backend, self.name).forward(*tensors, **options)
@@ -224,8 +253,8 @@ class Operation:
         return self.launch(tensors, backend, options)
 
     def _forward_fake(self, tensors: Tensors, backend: str, **options: Any) -> list[Tensor]:
-        saved = [] if self.saved is None else self.saved(backend, *tensors, **options)
-        return self.outputs(*tensors, **options) + saved
+        saved = getattr(backends.kernels_of(backend, self.name), "saved", None)
+        return self.outputs(*tensors, **options) + ([] if saved is None else saved(*tensors, **options))
 
     def _below_autograd(self, tensors: Tensors, backend: str, options: Options) -> list[Tensor]:
         with _torch.below_autograd():

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelblocks.layout import empty_map
-from steelblocks.ops.operation import Operation, no_grad_needed
+from steelblocks.ops.operation import Operation, for_inference
 
 
 def reference(x: Tensor) -> list[Tensor]:
@@ -19,7 +19,7 @@ def _outputs(x: Tensor) -> list[Tensor]:
     return [empty_map(x, x.shape[0], 4 * x.shape[1], *x.shape[2:])]
 
 
-operation = Operation("pool_pyramid", "", reference, _outputs, no_grad_needed)
+operation = Operation("pool_pyramid", "", reference, _outputs, for_inference)
 
 
 def pool_pyramid(x: Tensor) -> Tensor:

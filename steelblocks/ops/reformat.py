@@ -21,11 +21,7 @@ def _outputs(x: Tensor) -> list[Tensor]:
     return [torch.empty_like(x, memory_format=other)]
 
 
-def _supports(backend: str, x: Tensor) -> bool:
-    return x.dtype == torch.float32 and x.shape[1] > 1 and x.shape[2] * x.shape[3] > 1
-
-
-operation = Operation("reformat", "", reference, _outputs, _supports, keeps_format=False)
+operation = Operation("reformat", "", reference, _outputs, keeps_format=False)
 
 
 def _converted(x: Tensor, channels_last: bool) -> Tensor:

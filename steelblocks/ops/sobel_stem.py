@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from steelblocks import backends
 from steelblocks.layout import empty_map
 from steelblocks.ops import eca
 from steelblocks.ops.edges import sobel_kernels
@@ -87,26 +86,11 @@ def _outputs(image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> li
     return [empty_map(image, *result_shape(image, weights)), statistics]
 
 
-def _saved(backend: str, *tensors: Tensor | None, eps: Sequence[float]) -> list[Tensor]:
-    return backends.kernels_of(backend, "sobel_stem").saved(*tensors, eps=eps)
-
-
-def _allows_tf32() -> bool:
-    """False for torch.compile, which cannot read the setting."""
-    return not torch.compiler.is_compiling() and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-
-
-def _supports(backend: str, image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> bool:
-    weights, norms = unpack(tensors)
+def _refusal(image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> str | None:
+    norms = unpack(tensors)[1]
     if len(norms) == 4 and (norms[3].mean is None or needs_grad(image, *tensors)):
-        return False
-    if backend == "cpu":
-        return True
-    # A Triton program holds a pixel's windows and channels in registers, and numbers an image's pixels in 32 bits.
-    (_, in_channels, height, width), channels = image.shape, weights.reduce.shape[0]
-    if channels > 32 and image.dtype == torch.float32 and needs_grad(image, *tensors) and not _allows_tf32():
-        return False  # each operand is then split in two, and the backward pass runs out of shared memory
-    return in_channels <= 3 and channels <= 96 and height * width <= 1 << 30
+        return "the kernels take the last BatchNorm only in inference"
+    return None
 
 
 def _flops(image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> int:
@@ -121,6 +105,4 @@ def _by_norm(statistics: Tensor, image: Tensor, *tensors: Tensor | None) -> Sequ
     return statistics.split([len(norm.weight) for norm in unpack(tensors)[1]], 1)
 
 
-operation = Operation(
-    "sobel_stem", "float[] eps", reference, _outputs, _supports, _flops, by_norm=_by_norm, saved=_saved
-)
+operation = Operation("sobel_stem", "float[] eps", reference, _outputs, _refusal, _flops, by_norm=_by_norm)

@@ -45,7 +45,7 @@ def track(statistics: Tensor, running: Running, backend: str) -> None:
     """Counts a batch, and moves the buffers towards its 2×C mean and biased variance."""
     mean, variance, batches, momentum, count = running
     unbias = count / (count - 1)
-    if backend == "cpu":
+    if backend != "reference":
         backends.kernels_of(backend, "track").track(statistics, mean, variance, batches, momentum, unbias)
         return
     batches.add_(1)

@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from steelblocks.layout import empty_map, empty_pixels
+from steelblocks.layout import empty_map
 from steelblocks.ops.norm_act import batch_norm
 from steelblocks.ops.operation import Operation, needs_grad
 
@@ -65,14 +65,10 @@ def _outputs(*tensors: Tensor | None, **_: Any) -> list[Tensor]:
     return [result, first.new_empty(2, hidden, dtype=torch.float32)]
 
 
-def _saved(backend: str, *tensors: Tensor | None, gated: bool, **_: Any) -> list[Tensor]:
-    (first, *_others), layers = parts_and_layers(tensors)
-    return [empty_pixels(first, *first.shape)] if backend == "triton" and gated and layers.mean is None else []
-
-
-def _supports(backend: str, *tensors: Tensor | None, **_: Any) -> bool:
-    """The kernels have no backward pass for the outer norm, which would need z saved."""
-    return len(tensors) == 1 or not needs_grad(*tensors) or parts_and_layers(tensors)[1].skip is None
+def _refusal(*tensors: Tensor | None, **_: Any) -> str | None:
+    if needs_grad(*tensors) and parts_and_layers(tensors)[1].skip is not None:
+        return "the kernels have no backward pass for the outer norm, which would need z saved"
+    return None
 
 
 def _flops(*tensors: Tensor | None, **_: Any) -> int:
@@ -80,6 +76,4 @@ def _flops(*tensors: Tensor | None, **_: Any) -> int:
     return 4 * len(parts) * parts[0].numel() * layers.expand.shape[0]
 
 
-operation = Operation(
-    "pixel_mlp", "float eps, float out_eps, bool gated", reference, _outputs, _supports, _flops, saved=_saved
-)
+operation = Operation("pixel_mlp", "float eps, float out_eps, bool gated", reference, _outputs, _refusal, _flops)

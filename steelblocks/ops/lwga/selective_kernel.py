@@ -17,7 +17,6 @@ from steelblocks.ops.operation import Operation
 from steelblocks.ops.track import KERNEL_DTYPES
 
 NEAR_SIZE, FAR_SIZE, FAR_DILATION, SELECT_SIZE = 5, 7, 3, 7
-WIDEST = 256  # a program holds all the channels of its pixels
 
 
 class Layer(NamedTuple):
@@ -103,15 +102,16 @@ def _outputs(x: Tensor, *_: Tensor) -> list[Tensor]:
     return [empty_map(x, *x.shape), *empty_saved(x)]
 
 
-def _supports(backend: str, x: Tensor, *tensors: Any) -> bool:
-    """With no layers, says whether the kernels take x. Wrong arguments go to torch, for its error messages."""
-    if x.dim() != 4 or x.shape[1] % 2 or x.shape[1] > WIDEST:
-        return False
+def _refusal(x: Tensor, *tensors: Any) -> str | None:
+    """Wrong arguments go to torch, for its error messages."""
+    if x.dim() != 4 or x.shape[1] % 2:
+        return "the input is not a batch of maps with an even number of channels"
     device = x.device
     if not all(t is not None and t.dtype in KERNEL_DTYPES and t.device == device for t in tensors):
-        return False
-    layers = zip(tensors[::2], tensors[1::2], weight_shapes(x.shape[1]), strict=False)
-    return all(weight.shape == shape and bias.shape == shape[:1] for weight, bias, shape in layers)
+        return "a weight or a bias is missing, or has another device or dtype than the kernels take"
+    layers = zip(tensors[::2], tensors[1::2], weight_shapes(x.shape[1]), strict=True)
+    fit = all(weight.shape == shape and bias.shape == shape[:1] for weight, bias, shape in layers)
+    return None if fit else "a layer has another shape"
 
 
 def _flops(x: Tensor, *tensors: Tensor) -> int:
@@ -119,4 +119,4 @@ def _flops(x: Tensor, *tensors: Tensor) -> int:
     return 2 * pixels * sum(weight.numel() for weight in tensors[::2])
 
 
-operation = Operation("selective_kernel", "", reference, _outputs, _supports, _flops)
+operation = Operation("selective_kernel", "", reference, _outputs, _refusal, _flops)

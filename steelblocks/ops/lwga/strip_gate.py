@@ -80,16 +80,6 @@ def empty_coarse(x: Tensor) -> Tensor:
     return empty_pixels(x, n, channels, coarse_size(height), coarse_size(width), dtype=torch.float32)
 
 
-def empty_places_and_taps(x: Tensor) -> list[Tensor]:
-    n, channels, height, width = x.shape
-    places = x.new_empty((n, height, width, channels), dtype=torch.uint8)
-    return [places, x.new_empty((SIDE * SIDE, channels), dtype=torch.float32)]
-
-
-def _saved(backend: str, x: Tensor, *_: Tensor | None, eps: float) -> list[Tensor]:
-    return empty_places_and_taps(x) if backend == "triton" else []
-
-
 def _outputs(x: Tensor, *_: Tensor | None, eps: float) -> list[Tensor]:
     statistics = x.new_empty(1, 2, x.shape[1], dtype=torch.float32)
     return [empty_map(x, *x.shape), statistics, empty_coarse(x), empty_coarse(x), empty_coarse(x)]
@@ -99,4 +89,4 @@ def _flops(x: Tensor, strips: Tensor, *_: Tensor | None, eps: float) -> int:
     return 2 * x.shape[0] * coarse_size(x.shape[2]) * coarse_size(x.shape[3]) * strips.numel()
 
 
-operation = Operation("strip_gate", "float eps", reference, _outputs, flops=_flops, saved=_saved)
+operation = Operation("strip_gate", "float eps", reference, _outputs, flops=_flops)
