@@ -63,9 +63,25 @@ def test_the_package_and_a_step_on_the_cpu_load_no_triton_and_no_extra():
     assert not [name for name in loaded if name.startswith(("steelblocks.kernels", "steelblocks.harness"))]
 
 
+def matching(pattern, *globs):
+    paths = [path for glob in globs for path in ROOT.glob(glob)]
+    assert paths
+    return [path for path in paths if re.search(pattern, path.read_text(encoding="utf-8"), re.MULTILINE)]
+
+
 @pytest.mark.parametrize(
     ("folder", "above"), [("steelblocks", "tests|benchmarks"), ("kernels", "tests|benchmarks"), ("tests", "benchmarks")]
 )
 def test_benchmarks_import_tests_and_tests_the_package_but_none_the_other_way(folder, above):
-    upward = re.compile(rf"^ *(from|import) ({above})\b", re.MULTILINE)
-    assert not [path for path in (ROOT / folder).rglob("*.py") if upward.search(path.read_text(encoding="utf-8"))]
+    assert not matching(rf"^ *(from|import) ({above})\b", f"{folder}/**/*.py")
+
+
+@pytest.mark.parametrize("family", ["conv", "deform_conv", "sobel_stem", "lwga"])
+def test_only_a_family_uses_its_own_files(family):
+    users = matching(rf'^from \.+{family}\b|#include "cpu/{family}/', "kernels/**/*.py", "csrc/cpu/**/*.*")
+    assert {path.parent.name for path in users} <= {family}
+
+
+def test_blocks_and_models_know_of_no_back_end():
+    pattern = r"\bbackends\b|\.backend\(|\.candidates\("
+    assert not matching(pattern, "steelblocks/nn/*.py", "steelblocks/models/*.py")
