@@ -16,9 +16,10 @@ class Convolution(nn.Module):
     def __init__(self, channels: int, groups: int = 1, size: int = 3) -> None:
         super().__init__()
         conv = nn.Conv2d(channels, channels, size, padding=size // 2, groups=groups)
-        self.conv = conv.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.conv = conv.to(memory_format=torch.channels_last)
         with torch.no_grad():
-            self.conv.weight.mul_(2), self.conv.bias.normal_()
+            self.conv.weight.mul_(2)
+            self.conv.get_parameter("bias").normal_()
 
     def forward(self, x: Tensor) -> Tensor:
         return convolve(self.conv, x, "silu", x)
