@@ -62,9 +62,9 @@ class _Rules:
     ) -> None:
         shape = value_of(input).shape
         if len(shape) == 4 and shape.numel() and value_of(node).dtype.is_floating_point:
-            geometry = Geometry(tuple(value_of(weight).shape[2:]), *map(tuple, zip(*[iter(window)] * 2, strict=True)))
+            stride, padding, dilation = (tuple(window[first : first + 2]) for first in (0, 2, 4))
+            geometry = Geometry(tuple(value_of(weight).shape[2:]), stride, padding, dilation, groups)
             filters = add_before(node, layers.filters_of, weight, bias)
-            geometry = geometry._replace(groups=groups)
             become(node, layers.convolve, input=_source(input), filters=filters, geometry=geometry, **rest)
 
     def convolution(self, node: Node) -> None:
@@ -101,7 +101,7 @@ class _Rules:
             become(node, layers.normalise, **self._normalise(node, named["input"], *terms, named["eps"]))
 
     def _norm_act(self, node: Node, tensors: Sequence[Any], eps: Sequence[float], activation: str) -> None:
-        branches = branches_of(tensors)
+        branches: Sequence[Any] = branches_of(tensors)
         if not all(branch.mean is not None and self._are_constant(*branch[1:]) for branch in branches):
             return
         total, *others = [
@@ -116,17 +116,16 @@ class _Rules:
             total = add_before(node, aten.add.Tensor, total, _source(tensors[-1]), like=node)
         bypass(node, total)
 
-    def operation(self, node: Node) -> None:
+    def operation(self, node: Any) -> None:
         name, tensors, options = OPERATIONS[node.target].name, node.args[0], dict(node.kwargs)
-        assert isinstance(tensors, list)
         become(node, call_operation, name, tensors, options)
         if len(node.users) != 1 or (result := next(iter(node.users))).args[1] != 0:
             return
         if name == "conv" and self._are_constant(*tensors[1:3]):
             input, weight, bias, skip = tensors
-            self._convolution(result, input, weight, bias, skip=_source(skip), **options)  # type: ignore[arg-type]
+            self._convolution(result, input, weight, bias, skip=_source(skip), **options)
         elif name == "norm_act":
-            self._norm_act(result, tensors, **options)  # type: ignore[arg-type]
+            self._norm_act(result, tensors, **options)
         elif name == "reformat":
             self._reformat(result, tensors[0])
 

@@ -74,7 +74,7 @@ class _Tracer(_torch.DispatchMode):
             self._bind(x, self.graph.placeholder("input"), Memory("caller", depends_on_input=True))
 
     def refuse(self, refusal: Uncapturable) -> None:
-        self.refusal = self.refusal or refusal
+        self.refusal, self.python.is_vetting = self.refusal or refusal, False
 
     def read_on_host(self, x: Tensor, how: str) -> None:
         try:
@@ -140,7 +140,7 @@ class _Tracer(_torch.DispatchMode):
             return op(*args, **kwargs)
         operation = OPERATIONS.get(op)
         if operation is not None and operation.name in ("conv", "norm_act") and self.device.type == "cuda":
-            result = operation.stand_in(*args, kwargs)  # the rewrites will need other kernels, so compile none for this
+            result = operation.stand_in(args[0], args[1], kwargs)  # the rewrites need other kernels, so compile none
         else:
             result = op(*args, **kwargs)
         try:
@@ -163,7 +163,7 @@ class _Tracer(_torch.DispatchMode):
             if op.overloadpacket not in _RESHAPES_IN_PLACE or value_of(self.node_of(args[0])).memory.owner != "call":
                 raise Uncapturable(f"it changes a tensor's shape or memory in place, with {op}")
             op = _torch.out_of_place(op)
-        node = self.graph.create_node("call_function", op, *map_aggregate((args, kwargs), self.node_of), "value")  # type: ignore[arg-type,misc]
+        node = self.graph.create_node("call_function", op, *map_aggregate((args, kwargs), self.node_of), "value")
         if torch.Tag.nondeterministic_seeded in op.tags and arguments_of(node).get("dropout_p") != 0:
             raise Uncapturable(f"it draws random numbers, with {op}")
         if any(value_of(x).memory.owner != "call" for x in written_by(node)):

@@ -45,7 +45,8 @@ def _evaluate(node: Any, values: dict[Node, Any], sources: list[Tensor]) -> Any:
 @torch.no_grad()
 def compute_constants(graph: Graph, cache: Cache) -> dict[Node, Constant]:
     """Those that the rest of the graph reads. The cache must be emptied when a weight changes."""
-    constants, keys, found = constants_of(graph), {}, {}
+    constants, found = constants_of(graph), {}
+    keys: dict[Node, bytes] = {}
     for node in filter(constants.__contains__, graph.nodes):
         recipe = id(node.meta["tensor"]) if node.op == "get_attr" else node.target
         described = repr((recipe, map_arg((node.args, node.kwargs), keys.__getitem__)))

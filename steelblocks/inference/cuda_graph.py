@@ -14,7 +14,7 @@ from steelblocks import _torch
 
 aten = torch.ops.aten
 
-_COPIES = (aten.to, aten._to_copy, aten.copy_, aten.type_as)
+_COPIES = (aten.to, aten._to_copy, aten.copy_, aten.copy, aten.type_as)
 
 _capturing = threading.Lock()  # a process can capture one graph at a time
 

@@ -50,9 +50,10 @@ class Deployed(nn.Module):
         return {name: value for name, value in super().__getstate__().items() if name != "_planner"}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        make, arguments, *rest = super().__reduce_ex__(max(protocol, 2))
+        reduced: Any = super().__reduce_ex__(max(protocol, 2))
+        make, _arguments, *rest = reduced
         is_standard = make is vars(copyreg)["__newobj__"]
-        return (_blank, (self._original,), *rest) if is_standard else (make, arguments, *rest)
+        return (_blank, (self._original,), *rest) if is_standard else reduced
 
 
 def _deployed_class(original: Any) -> Any:

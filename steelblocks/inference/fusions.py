@@ -59,7 +59,8 @@ def _is_per_channel(operand: Any, layer: Node, constants: set[Node]) -> bool:
     if not isinstance(operand, Node):
         return isinstance(operand, int | float)
     shape, behind = value_of(operand).shape, 3 if layer.target is layers.convolve else 1
-    return operand in constants and shape.numel() in (1, *shape[-behind:][:1] * (len(shape) >= behind))
+    channels = shape[-behind] if len(shape) >= behind else 1
+    return operand in constants and shape.numel() == channels
 
 
 def _fold_rescaling(node: Any, constants: set[Node]) -> bool:

@@ -69,7 +69,8 @@ def written_by(node: Any) -> list[Node]:
     schema = _torch.schema_of(node.target)
     if schema is None or not schema.is_mutable:
         return []
-    arguments, written = arguments_of(node), []
+    arguments = arguments_of(node)
+    written: list[Node] = []
     for parameter in schema.arguments:
         if parameter.alias_info is not None and parameter.alias_info.is_write:
             torch.fx.map_arg(arguments[parameter.name], written.append)

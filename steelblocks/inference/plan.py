@@ -22,18 +22,20 @@ from steelblocks.ops.tuning import tuning
 
 Replay = Callable[[Sequence[Tensor]], list[Tensor]]
 
+FINE, COARSE = 2e-3, 5e-2  # the relative error of a plan in fp32, and of one with any step in 16 bits or TF32
+
 
 class PlanError(Exception):
     """A plan raised an error, which the model may raise too, or handle."""
 
 
-def agrees(actual: Tensor, expected: Tensor) -> bool:
+def agrees(actual: Tensor, expected: Tensor, tolerance: float = FINE) -> bool:
     """Loose enough for the odd maximum that rounding moves, and far tighter than any operator that was missed."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
-    if not expected.is_floating_point():
+    if not (expected.is_floating_point() or expected.is_complex()):
         return bool((actual != expected).sum() <= expected.numel() // 100)
-    tolerance, finite = 2e-3 if expected.element_size() > 2 else 5e-2, expected.isfinite()
+    finite = expected.isfinite()
     if not torch.equal(actual.isfinite(), finite):
         return False
     actual, expected = (x.where(finite, 0).to(torch.promote_types(x.dtype, torch.float32)) for x in (actual, expected))
@@ -76,6 +78,9 @@ class Plan:
         self._is_checked = [x not in chosen for x in results]
         self._witnesses = {node.args[0]: x for node, x in selected_from.items() if node.args[0] not in chosen}
         output.args = results, list(self._witnesses)
+        values = [value_of(node) for node in graph.nodes if "value" in node.meta]
+        is_coarse = any(x.device.type == "cuda" or x.dtype in (torch.float16, torch.bfloat16) for x in values)
+        self._tolerance = COARSE if is_coarse else FINE
 
         mutations.remove_mutations(graph)
         for rewrite in (remove_unused, canonical.canonicalise, fusions.fuse, lowering.lower):
@@ -121,7 +126,8 @@ class Plan:
             results, witnesses = self._evaluate(inputs)
         results, leaves = self._deliver(results, inputs), _torch.tree_flatten(expected)[0]
         pairs = [(results[k], leaves[slot]) for k, slot in enumerate(self._slots) if self._is_checked[k]]
-        if not all(agrees(*pair) for pair in (*pairs, *zip(witnesses, self._witnesses.values(), strict=True))):
+        pairs += zip(witnesses, self._witnesses.values(), strict=True)
+        if not all(agrees(*pair, self._tolerance) for pair in pairs):
             raise Uncapturable("its rewritten graph gave another result than it did", final=False)
         self._witnesses = {}
         return self.result_of(results)

@@ -41,6 +41,10 @@ class _View:
         self.buffer, self.dtype, self.shape, self.stride = buffer, x.dtype, x.shape, x.stride()
         self.offset = x.storage_offset() * x.element_size()
 
+    def among(self, slots: Sequence[Tensor]) -> Tensor:
+        assert self.buffer.slot is not None
+        return self.within(slots[self.buffer.slot])
+
     def within(self, memory: Tensor) -> Tensor:
         """`memory` is the arena, or the tensor in the buffer's slot."""
         start = memory.storage_offset() * memory.element_size() + self.buffer.start + self.offset
@@ -87,7 +91,7 @@ class _Recorder(_torch.DispatchMode):
         return _View(buffer, x)
 
     def _add_step(self, function: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> None:
-        self.steps.append(_Step(function, *map_aggregate((args, kwargs), self.refer)))  # type: ignore[misc]
+        self.steps.append(_Step(function, *map_aggregate((args, kwargs), self.refer)))
 
     def note_kernel(self, name: str, arguments: dict[str, Any]) -> None:
         if name != "prefer_huge_pages":
@@ -139,7 +143,7 @@ def _place(buffers: Sequence[_Buffer]) -> int:
         for other in live:
             if other.start >= buffer.start + buffer.size:
                 break
-            buffer.start = other.start + other.size
+            buffer.start = max(buffer.start, other.start + other.size)
         live.append(buffer)
     return max((buffer.start + buffer.size for buffer in buffers), default=0)
 
@@ -147,7 +151,7 @@ def _place(buffers: Sequence[_Buffer]) -> int:
 def _filler(x: Any) -> _Late | None:
     """A function that gives `x` with tensors in place of its views, or None if it holds none. It visits only those."""
     if type(x) is _View:
-        return lambda slots: x.within(slots[x.buffer.slot])
+        return lambda slots: x.among(slots)
     if not isinstance(x, tuple | list | dict):
         return None
     template: Any = dict(x) if isinstance(x, dict) else list(x)
@@ -186,7 +190,7 @@ class Program:
             return x.within(arena) if type(x) is _View and x.buffer.slot is None else x
 
         for function, *arguments in recorder.steps:
-            args, kwargs = map_aggregate(arguments, resolve)  # type: ignore[misc]
+            args, kwargs = map_aggregate(arguments, resolve)
             target = getattr(cpu.native, function) if isinstance(function, str) else function
             if late := _bind_late(target, args, kwargs):
                 self._steps.append((late, True))
@@ -201,7 +205,7 @@ class Program:
         slots = [*inputs, *[self._empty((size + 3) // 4) for size in self._sizes]]
         for step, is_late in self._steps:
             step(slots) if is_late else step()
-        return [view.within(slots[view.buffer.slot]) for view in self._results]  # type: ignore[index]
+        return [view.among(slots) for view in self._results]
 
 
 def record(
@@ -214,7 +218,7 @@ def record(
     inputs = [x.detach() for x in inputs]
     for slot, x in enumerate(inputs):
         buffer = recorder.add_buffer(x.untyped_storage())
-        buffer.slot, buffer.start = slot, -x.storage_offset() * x.element_size()
+        buffer.slot, buffer.start = slot, -int(x.storage_offset()) * x.element_size()
     native.observe(recorder.note_kernel)
     try:
         with recorder:

@@ -24,6 +24,7 @@ class PythonWatch:
     ) -> None:
         self.snapshot, self.refuse, self.read_on_host = snapshot, refuse, read_on_host
         self.is_paused = False  # inside an operator
+        self.is_vetting = True  # until something is refused
         self.saw_autocast = False
         self._seen: set[CodeType] = set()
 
@@ -42,11 +43,11 @@ class PythonWatch:
     def _notice(self, frame: FrameType, event: str, function: Any) -> None:
         if self.is_paused:
             return
-        if event == "c_call":
-            self._vet(function)
-        elif event == "c_return" and function is torch.set_autocast_enabled:
+        if event == "c_return" and function is torch.set_autocast_enabled:
             self.saw_autocast |= any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
-        elif event == "call" and frame.f_code not in self._seen:
+        elif event == "c_call" and self.is_vetting:
+            self._vet(function)
+        elif event == "call" and self.is_vetting and frame.f_code not in self._seen:
             self._seen.add(frame.f_code)
             if not is_library(frame.f_globals.get("__name__")):
                 try:

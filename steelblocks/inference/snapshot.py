@@ -124,6 +124,10 @@ class Snapshot:
         if isinstance(x, nn.Module):
             self._spare += 64
             self._add_dict(vars(x))
+            # torch does not count the move of a BatchNorm's statistics, but does that of its number of batches.
+            count = _torch.running_buffers(x)[2] if isinstance(x, _torch.BatchNorm) else None
+            if count is not None and not (count.is_cpu and self._digest):
+                self.watch_tensor(count)
             return [type(x), *(value for name, value in vars(x).items() if name not in _torch.UNUSED_IN_FORWARD)]
         if isinstance(x, type):
             return () if is_library(x.__module__) else [*self._add(vars(x).values()), *x.__bases__]
@@ -203,10 +207,10 @@ class Snapshot:
         if list(map(len, self._tables)) != self._sizes:
             return False
         if not all(map(operator.is_, itertools.chain.from_iterable(self._tables), self._values)):
-            values = list(itertools.chain.from_iterable(self._tables))
-            if not all(map(_is_same, self._values, values)):
+            latest = list(itertools.chain.from_iterable(self._tables))
+            if not all(map(_is_same, self._values, latest)):
                 return False
-            self._values = values
+            self._values = latest
         return (
             list(map(type, self._parts)) == self._classes
             and list(map(Tensor.data_ptr, self.tensors)) == self._places

@@ -143,3 +143,10 @@ def test_half_precision_takes_and_gives_fp32(name, device):
     for images, result in zip(batches, [deployed(images) for images in batches], strict=True):
         assert result.dtype == torch.float32
         assert_same_detections(result, model(images), 0.03)
+
+
+def test_half_precision_is_checked_as_such_although_its_results_are_fp32():
+    x = torch.randn(2, 8, 5, 5)
+    fast = deploy(as_if_trained(nn.Sequential(*(nn.Sequential(unit(), nn.ReLU()) for _ in range(16))), x), half=True)
+    fast(x)
+    assert explain(fast).startswith("The model is planned")

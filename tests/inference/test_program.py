@@ -33,6 +33,15 @@ def test_buffers_are_used_again():
     assert program.record(chain, [torch.rand(1024)])[1].nbytes == 2 * 4096
 
 
+def test_an_empty_buffer_frees_no_other():
+    def function(inputs):
+        first, empty = inputs[0].sin(), inputs[0][:0].neg()
+        return [torch.cat([first, inputs[0].cos(), empty])]
+
+    x = torch.rand(64)
+    assert torch.equal(program.record(function, [x])[1]([x])[0], function([x])[0])
+
+
 @pytest.mark.parametrize(
     "function", [lambda x: x * x.max().item(), lambda x: x[1:], lambda x: x.new_ones(2**25 + 1)[:1] + x]
 )

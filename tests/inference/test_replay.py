@@ -251,6 +251,15 @@ def test_on_the_cpu_so_does_one_that_torch_does_not_count(write, filters):
     assert [is_replayed(model, x) for _ in range(3)] == [False, False, True]
 
 
+@on_graphs
+def test_statistics_that_training_has_moved(device, monkeypatch):
+    monkeypatch.setattr(backends, "missing_reason", {"cpu": "a GPU has no digest"}.get)
+    model, x = deployed(device), image(device)
+    assert replays(model, x)
+    model.train()(x + 5)
+    assert not is_replayed(model.eval(), x)
+
+
 def test_gradients_and_training_are_eager(device):
     model, x = deployed(device), image(device)
     assert replays(model, x)
