@@ -2,7 +2,7 @@
 
 from steelblocks import _startup  # noqa: F401  (before torch, whose import is slow)
 from steelblocks.backends import use_backend
-from steelblocks.inference.deploy import deploy, explain
+from steelblocks.inference.deploy import calibrate, deploy, explain
 from steelblocks.loading import load
 from steelblocks.models import create_model, list_models
 from steelblocks.nn.conv import ConvBnAct
@@ -27,6 +27,7 @@ __all__ = [
     "RepConv",
     "SobelStem",
     "accelerate",
+    "calibrate",
     "create_model",
     "deform_conv2d",
     "deploy",

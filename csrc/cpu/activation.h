@@ -25,7 +25,6 @@ SB_INLINE Vec exp2(Vec x) {
 #ifdef __AVX512DQ__
   return _mm512_maskz_scalef_ps(0xffff, p, x - f);
 #else
-  using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
   return p * Vec((Bits(shifted) << 23) + 0x3f800000u);
 #endif
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/matmul.h"
+#include "entry_point.h"
 #include "geometry.h"
 
 namespace sb {
@@ -60,5 +61,18 @@ class Filters : public Shape {
   Weights first_;
   Index group_step_;
 };
+
+// What a convolution needs beside its maps, if any is in 8 bits. `scale` turns each channel's integer sum into its
+// value.
+struct Quantisation {
+  SB_FIELDS(Tensor input_encoding, skip_encoding, result_encoding, scale; bool use_vnni);
+};
+
+// How a dense layer multiplies its input's words.
+inline Product product_for(DType input, const std::optional<Quantisation>& quantisation) {
+  if (input != DType::kUInt8) return input == DType::kBFloat16 ? Product::kBFloat16 : Product::kFloat32;
+  require(quantisation && quantisation->scale, "an 8-bit input needs a scale");
+  return quantisation->use_vnni ? Product::kInt8 : Product::kInt8InPairs;
+}
 
 }  // namespace sb

@@ -7,13 +7,44 @@ namespace sb {
 namespace {
 
 // Rows of a register tile that is `vectors` wide. Each row also takes a general register for its address.
-constexpr int tile_rows(int vectors) {
+constexpr int tile_rows(Product product, int vectors) {
   if (kRegisters == 32) return vectors == 4 ? 6 : 8;
-  return vectors == 2 ? 6 : 8;
+  if (vectors == 2) return product == Product::kInt8InPairs ? 4 : 6;
+  return 8;
+}
+
+// sums + the products of each lane's words.
+template <Product P>
+SB_INLINE Vec add_products(Vec sums, Vec left, Vec right) {
+  if constexpr (P == Product::kFloat32) return sums + left * right;
+#if defined(__AVX512F__)
+  if constexpr (P == Product::kBFloat16) asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
+  if constexpr (P == Product::kInt8) asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
+  if constexpr (P == Product::kInt8InPairs) {
+    const __m512i pairs = _mm512_maddubs_epi16(__m512i(left), __m512i(right));
+    sums = Vec(IntVec(sums) + IntVec(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))));
+  }
+#elif defined(__AVX2__)
+  if constexpr (P == Product::kInt8) asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(left), "x"(right));
+  if constexpr (P == Product::kInt8InPairs) {
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(left), __m256i(right));
+    sums = Vec(IntVec(sums) + IntVec(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+  }
+#endif
+  return sums;
+}
+
+// Every lane gets the word's bits, whatever number they would be.
+template <Product P>
+SB_INLINE Vec splat_word(const float* word) {
+  if constexpr (P == Product::kFloat32) return splat(*word);
+  uint32_t bits;
+  std::memcpy(&bits, word, sizeof bits);
+  return Vec(Bits{} + bits);
 }
 
 // A run of whole register tiles, without the activation. A last tile that is not full repeats its last row.
-template <int Rows, int Vectors>
+template <Product P, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_tiles(Range rows, Index last_lanes, const Left& left, const Right& panel,
                                               const Result& out, Prefetcher* upcoming) {
   const auto lanes = [&](int v) SB_LAMBDA { return v == Vectors - 1 ? last_lanes : kLanes; };
@@ -42,8 +73,8 @@ __attribute__((noinline)) void multiply_tiles(Range rows, Index last_lanes, cons
         Vec weights[Vectors];
         SB_UNROLLED_FOR (int v = 0; v < Vectors; ++v) weights[v] = load(right + v * kLanes);
         SB_UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-          const Vec value = splat(row[r][k]);
-          SB_UNROLLED_FOR (int v = 0; v < Vectors; ++v) sums[r][v] += value * weights[v];
+          const Vec value = splat_word<P>(row[r] + k);
+          SB_UNROLLED_FOR (int v = 0; v < Vectors; ++v) sums[r][v] = add_products<P>(sums[r][v], value, weights[v]);
         }
         right += right_step, k += step;
         keep_in_register(k);
@@ -70,6 +101,35 @@ __attribute__((noinline)) void multiply_tiles(Range rows, Index last_lanes, cons
     else if (out.accumulate) put(true, Rows, whole);
     else put(false, Rows, whole);
   }
+}
+
+template <Product P, int Vectors>
+void multiply_panel(Range rows, Index width, const Left& left, const Right& panel, const Result& out,
+                    Prefetcher* upcoming) {
+  constexpr int kRows = tile_rows(P, Vectors);
+  const Index last_lanes = width - (Vectors - 1) * kLanes, spare = rows.size() % kRows;
+  const Index split = spare > kRows / 2 ? rows.end : rows.end - spare;
+  multiply_tiles<P, kRows, Vectors>({rows.begin, split}, last_lanes, left, panel, out, upcoming);
+  if (split < rows.end)
+    multiply_tiles<P, kRows / 2, Vectors>({split, rows.end}, last_lanes, left, panel, out, upcoming);
+}
+
+using PanelFunction = decltype(&multiply_panel<Product::kFloat32, 1>);
+
+PanelFunction panel_function(Product product, Index width) {
+  PanelFunction function = nullptr;
+  with_constant<kPanelVectors>(ceil_div(width, kLanes), [&](auto vectors) {
+    if (product == Product::kFloat32) function = multiply_panel<Product::kFloat32, vectors()>;
+#ifdef __AVX512F__
+    if (product == Product::kBFloat16 && kHasBFloat16) function = multiply_panel<Product::kBFloat16, vectors()>;
+#endif
+#ifdef __AVX2__
+    if (product == Product::kInt8 && kHasVnni) function = multiply_panel<Product::kInt8, vectors()>;
+    if (product == Product::kInt8InPairs) function = multiply_panel<Product::kInt8InPairs, vectors()>;
+#endif
+  });
+  require(function, "this processor has no instructions for that product");
+  return function;
 }
 
 }  // namespace
@@ -104,22 +164,26 @@ void matmul(Index rows, Index columns, const Left& left, const Right& right, con
   Right panel = right;
   for (Index column = 0; column < columns; column += right.width, panel = panel.from_panel(1)) {
     const Index width = std::min(right.width, columns - column);
+    const PanelFunction multiply = panel_function(right.product, width);
+    const Index block = kRowMultiple * (width <= kLanes ? 4 : width <= 2 * kLanes && result.converter ? 2 : 1);
+    if (result.converter) {
+      Vec tile[kRowMultiple * std::max<Index>(4, kPanelVectors)];
+      float* const sums = reinterpret_cast<float*>(tile);
+      const Index pitch = padded(width), channel = result.channel + column;
+      for_blocks({0, rows}, block, [&](Range run) {
+        multiply(run, pitch, left, panel, {sums - run.begin * pitch, pitch}, upcoming);
+        (*result.converter)(sums, pitch, {result.pixel + run.begin, result.pixel + run.end},
+                            {channel, channel + width});
+      });
+      continue;
+    }
     Result part = result;
     part.data += column;
     if (part.bias) part.bias += column;
     if (part.skip) part.skip += column;
-    with_constant<kPanelVectors>(ceil_div(width, kLanes), [&](auto vectors) {
-      constexpr int kRows = tile_rows(vectors());
-      const Index last_lanes = width - (vectors() - 1) * kLanes;
-      const bool plain = part.activation == Activation::kNone && !part.skip;
-      const Index block = plain ? rows : kRowMultiple * (vectors() == 1 ? 4 : 1);
-      for (Index begin = 0; begin < rows; begin += block) {
-        const Index end = std::min(rows, begin + block), spare = (end - begin) % kRows;
-        const Index split = spare > kRows / 2 ? end : end - spare;
-        multiply_tiles<kRows, vectors()>({begin, split}, last_lanes, left, panel, part, upcoming);
-        if (split < end) multiply_tiles<kRows / 2, vectors()>({split, end}, last_lanes, left, panel, part, upcoming);
-        finish(begin, end - begin, width, part);
-      }
+    for_blocks({0, rows}, part.activation == Activation::kNone && !part.skip ? rows : block, [&](Range run) {
+      multiply(run, width, left, panel, part, upcoming);
+      finish(run.begin, run.size(), width, part);
     });
   }
 }

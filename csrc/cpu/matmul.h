@@ -1,7 +1,10 @@
 // The one microkernel behind every matrix product and dense convolution. It runs on the calling thread.
+//
+// Its operands are 32-bit words. A word is one fp32 value, or two bf16 or four 8-bit values that are adjacent in the
+// sum, so that all the addressing is the same for each. Depths and steps count words, and `float` is only their type.
 #pragma once
 
-#include "cpu/activation.h"
+#include "cpu/converter.h"
 #include "cpu/prefetcher.h"
 
 namespace sb {
@@ -14,6 +17,14 @@ struct Left {
   const Index* rows = nullptr;  // where each row starts, in place of i·row_step
   const Index* segments = nullptr;
   Index segment_count = 1;
+};
+
+// How two words are multiplied. In 8 bits the left operand is unsigned, the right one signed, and the sums are int32.
+enum class Product {
+  kFloat32,
+  kBFloat16,
+  kInt8,
+  kInt8InPairs,  // without VNNI. Two products are first added in 16 bits, so the right operand must lie within ±64
 };
 
 constexpr Index kPanelVectors = kRegisters == 32 ? 4 : 2;
@@ -29,6 +40,7 @@ struct Right {
   const float* data;
   Index step, width, panel_step;
   const Index* segments = nullptr;  // the row at which each segment starts, where they do not follow one another
+  Product product = Product::kFloat32;
 
   static Right row_major(const float* data, Index step, Index columns) {
     return {data, step, panel_width(columns), panel_width(columns)};
@@ -37,8 +49,10 @@ struct Right {
   static Right packed(const float* data, Index depth, Index columns) {
     return {data, panel_width(columns), panel_width(columns), depth * panel_width(columns)};
   }
-  Right from_row(Index row) const { return {data + row * step, step, width, panel_step, segments}; }
-  Right from_panel(Index panel) const { return {data + panel * panel_step, step, width, panel_step, segments}; }
+  Right from_row(Index row) const { return {data + row * step, step, width, panel_step, segments, product}; }
+  Right from_panel(Index panel) const {
+    return {data + panel * panel_step, step, width, panel_step, segments, product};
+  }
 };
 
 // out = activation(product + (out if accumulate, else bias)) + skip. Null pointers leave their terms out.
@@ -52,6 +66,9 @@ struct Result {
   Index skip_step = 0;
   const Index* rows = nullptr;  // where each row starts, in place of i·row_step; not with an activation or a skip
   bool skip_first = false;      // the skip is added before the activation
+  // If there is one, it gets the product in place of all the above, as its pixels and channels from these on.
+  const Converter* converter = nullptr;
+  Index pixel = 0, channel = 0;
 };
 
 // Applies the activation and the skip to a product that is already in place.
@@ -79,19 +96,21 @@ Right pack(const Weights& weights, float* to);
 // Weights as a right operand: where they lie, if they are packed already or stored rows×columns in whole vectors.
 class PackedWeights {
  public:
-  explicit PackedWeights(const Weights& w)
+  explicit PackedWeights(const Weights& w, Product product = Product::kFloat32)
       : in_place_(w.column_step == 1 && w.columns % kLanes == 0 && (w.inner_count == 1 || w.inner_step == w.columns) &&
                   (w.outer_count == 1 || w.outer_step == w.inner_count * w.columns)),
         memory_(w.is_packed || in_place_ ? 0 : w.packed_size()),
         right_(w.is_packed ? Right::packed(w.data, w.depth(), w.columns)
                : in_place_ ? Right::row_major(w.data, w.columns, w.columns)
-                           : pack(w, memory_)) {}
+                           : pack(w, memory_)) {
+    right_.product = product;
+  }
   operator const Right&() const { return right_; }
 
  private:
   const bool in_place_;
   const Scratch<> memory_;
-  const Right right_;
+  Right right_;
 };
 
 }  // namespace sb

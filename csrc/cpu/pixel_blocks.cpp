@@ -1,10 +1,9 @@
 #include "cpu/pixel_blocks.h"
 
+#include "cpu/formats.h"
+
 namespace sb {
 namespace {
-
-using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
-using ShortVec = uint16_t __attribute__((vector_size(kLanes * 2)));
 
 SB_INLINE Vec from_half(Bits half) {
   const Bits magnitude = (half & 0x7fff) << 13, exponent = magnitude & 0x0f800000;
@@ -15,16 +14,12 @@ SB_INLINE Vec from_half(Bits half) {
   return Vec(value | (half & 0x8000) << 16);
 }
 
-// Both round to the nearest, ties to even.
+// Rounds to the nearest, ties to even.
 SB_INLINE Bits to_half(Vec value) {
   const Vec size = abs(value);
   const Bits bits = Bits(size), normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
   const Bits subnormal = Bits(size + 0.5f) - 0x3f000000, beyond = size == size ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
   return (size < 0x1p-14f ? subnormal : size < 65536.0f ? normal : beyond) | (Bits(value) >> 16 & 0x8000);
-}
-
-SB_INLINE Bits to_bfloat16(Vec value) {
-  return value == value ? (Bits(value) + 0x7fff + (Bits(value) >> 16 & 1)) >> 16 : Bits{} + 0x7fc0;
 }
 
 SB_INLINE Vec from_bits(Bits bits, bool half) { return half ? from_half(bits) : Vec(bits << 16); }
@@ -44,11 +39,8 @@ void PixelMap::widen(Range pixels, float* to) const {
   const bool half = dtype_ == DType::kFloat16;
   const uint16_t* from = static_cast<uint16_t*>(data_) + pixels.begin * pitch_;
   for (Index row = 0; row < rows; ++row, from += pitch_, to += width)
-    for_vectors(width, [&](Index i, Index lanes) SB_LAMBDA {
-      ShortVec stored{};
-      std::memcpy(&stored, from + i, 2 * lanes);
-      store(to + i, from_bits(__builtin_convertvector(stored, Bits), half), lanes);
-    });
+    for_vectors(width, [&](Index i, Index lanes)
+                           SB_LAMBDA { store(to + i, from_bits(load_integers(from + i, lanes), half), lanes); });
 }
 
 void PixelMap::narrow(Range pixels, const float* from) const {
@@ -57,8 +49,8 @@ void PixelMap::narrow(Range pixels, const float* from) const {
   uint16_t* to = static_cast<uint16_t*>(data_) + pixels.begin * pitch_;
   for (Index row = 0; row < rows; ++row, from += width, to += pitch_)
     for_vectors(width, [&](Index i, Index lanes) SB_LAMBDA {
-      const ShortVec stored = __builtin_convertvector(to_bits(load(from + i, lanes), half), ShortVec);
-      std::memcpy(to + i, &stored, 2 * lanes);
+      if (half) store_integers(to + i, to_half(load(from + i, lanes)), lanes);
+      else encode(reinterpret_cast<BFloat16*>(to + i), load(from + i, lanes), lanes, Encoding{});
     });
 }
 

@@ -15,6 +15,10 @@ class Prefetcher {
     runs_[count_++] = {Index(map.pixel(pixels.begin)), Index(map.pixel(pixels.end))};
   }
 
+  void add(Range addresses) {
+    if (count_ < kCapacity && addresses.size() > 0) runs_[count_++] = addresses;
+  }
+
   // The address at which the next `bytes` to fetch begin, or 0 when there are none.
   Index take(Index bytes) {
     if (current_ == count_) return 0;

@@ -7,6 +7,7 @@
 #include "binding.h"
 
 #ifdef __AVX2__
+#include <cpuid.h>
 #include <immintrin.h>
 #endif
 
@@ -26,8 +27,27 @@ constexpr Index kLanes = 4, kRegisters = 32;
 constexpr Index kLanes = 4, kRegisters = 16;
 #endif
 
+#ifdef __AVX2__
+enum CpuidRegister { kEax, kEbx, kEcx, kEdx };
+// A bit of the processor's extended features.
+inline bool has_feature(unsigned subleaf, CpuidRegister where, int bit) {
+  unsigned words[4] = {};
+  return __get_cpuid_count(7, subleaf, words, words + 1, words + 2, words + 3) && words[where] >> bit & 1;
+}
+#endif
+
+// Instructions beyond those of the build, which are written in assembly and chosen at run time.
+#if defined(__AVX512F__)
+inline const bool kHasBFloat16 = has_feature(1, kEax, 5), kHasVnni = has_feature(0, kEcx, 11), kHasPairs = true;
+#elif defined(__AVX2__)
+inline const bool kHasBFloat16 = false, kHasVnni = has_feature(1, kEax, 4), kHasPairs = true;
+#else
+constexpr bool kHasBFloat16 = false, kHasVnni = false, kHasPairs = false;
+#endif
+
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using IntVec = int32_t __attribute__((vector_size(kLanes * 4)));
+using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
 // Clang honours the alignment in a typedef, but not in a `using`.
 typedef float UnalignedVec __attribute__((vector_size(kLanes * 4), aligned(4)));
 

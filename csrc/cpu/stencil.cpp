@@ -33,7 +33,7 @@ Stencil Stencil::backward(WindowAxis y, WindowAxis x, Shape input, Index top, In
 Band::Band(const Image<float>& input, const Stencil& s, Index max_rows)
     : input_(input),
       stencil_(s),
-      copies_(reads_padding(input, s)),
+      copies_(s.source || reads_padding(input, s)),
       width_(copies_ ? (s.width - 1) * s.x_stride + s.reach_x() : input.w),
       buffer_(copies_ ? (max_rows * s.y_stride + (max_rows / s.height + 2) * s.reach_y()) * width_ * input.c : 0),
       row_offsets_(max_rows) {}
@@ -42,6 +42,10 @@ void Band::load(Range rows) {
   const Stencil& s = stencil_;
   const Index channels = input_.c, row_size = width_ * pitch(), first_x = s.taps[0].dx;
   const Index before = std::clamp<Index>(-first_x, 0, width_), end = std::clamp(input_.w - first_x, before, width_);
+  const auto pad = [&](float* to, Index pixels) {
+    if (!s.padding) return zero_floats(to, pixels * channels);
+    for (Index x = 0; x < pixels; ++x) copy_floats(to + x * channels, s.padding, channels);
+  };
   float* to = buffer_;
   for (Index row = rows.begin, count; row < rows.end; row += count) {
     const Index image = row / s.height, first_y = row % s.height * s.y_stride + s.taps[0].dy;
@@ -51,16 +55,18 @@ void Band::load(Range rows) {
     if (!copies_) continue;
     for (Index y = first_y; y < first_y + (count - 1) * s.y_stride + s.reach_y(); ++y, to += row_size) {
       if (y < 0 || y >= input_.h || before == end) {
-        zero_floats(to, row_size);
+        pad(to, width_);
         continue;
       }
-      const float* const from = input_.at(image, y, first_x + before);
-      zero_floats(to, before * channels);
-      if (input_.pitch == channels) copy_floats(to + before * channels, from, (end - before) * channels);
+      const Index first = (image * input_.h + y) * input_.w + first_x + before;
+      const float* const from = s.source ? nullptr : input_.pixel(first);
+      pad(to, before);
+      if (s.source) s.source->read({first, first + end - before}, to + before * channels, channels);
+      else if (input_.pitch == channels) copy_floats(to + before * channels, from, (end - before) * channels);
       else
         for (Index x = before; x < end; ++x)
           copy_floats(to + x * channels, from + (x - before) * input_.pitch, channels);
-      zero_floats(to + end * channels, (width_ - end) * channels);
+      pad(to + end * channels, width_ - end);
     }
   }
 }

@@ -21,6 +21,8 @@ struct Stencil {
   // Output (y, x) is stored at (y·y_spacing + top, x·x_spacing + left).
   Index y_spacing = 1, x_spacing = 1, top = 0, left = 0;
   bool of_gradient = false;
+  const float* padding = nullptr;  // the words of a pixel outside the input, if they are not zeros
+  const Map* source = nullptr;     // where a band gets its floats, if the input has only a shape
 
   static Stencil forward(WindowAxis y, WindowAxis x, Shape output);
   // The pixels (top + i·stride, left + j·stride) of the input's gradient, for a kernel packed in reverse.
@@ -75,9 +77,19 @@ struct Epilogue {
   Activation activation = Activation::kNone;
   Image<float> skip = {};
   bool skip_first = false;
+  const Converter* converter = nullptr;  // in place of all that, and `out` then has only a shape
 
+  // Queues the memory that a run of pixels is written to.
+  void expect(Prefetcher& upcoming, const Image<float>& out, Range pixels) const {
+    converter ? upcoming.add(converter->out.addresses(pixels)) : upcoming.add(out, pixels);
+  }
   // For a run of pixels from `pixel` on, and of channels from `channel` on.
   Result at(const Image<float>& out, Index pixel, Index channel = 0) const {
+    if (converter) {
+      Result result{};
+      result.converter = converter, result.pixel = pixel, result.channel = channel;
+      return result;
+    }
     return {out.pixel(pixel) + channel,
             out.pitch,
             false,
@@ -112,6 +124,12 @@ bool narrow_weight_grad(const Image<float>& input, const Stencil&, const Image<f
 bool suits_winograd(const Image<float>& input, const Stencil&, Index out_channels);
 bool convolve_winograd(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&,
                        const Image<float>& out);
+// With filters that are too large to transform in each call, and were transformed once.
+bool suits_transformed_filters(const Image<float>& input, const Stencil&, Index out_channels);
+Index transformed_size(Index in_channels, Index out_channels);
+void transform_filters(const Right& weights, Index in_channels, Index out_channels, float* to);
+bool convolve_transformed(const Image<float>& input, const Stencil&, const float* filters, const Epilogue&,
+                          const Image<float>& out);
 bool winograd_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
 
 }  // namespace sb

@@ -12,10 +12,12 @@ from steelblocks.ops.window import Window, output_shape
 
 
 class Packed(NamedTuple):
-    """A weight in the panels that the matrix kernel reads."""
+    """A weight in the panels that the matrix kernel reads, and perhaps in Winograd's form too."""
 
     panels: Tensor
     shape: torch.Size
+    groups: int
+    transformed: Tensor | None = None
 
 
 def unless_fp32(*tensors: Tensor | None) -> str | None:
@@ -39,28 +41,55 @@ def refusal(
     return unless_fp32(input, weight, *others)
 
 
-def _in_wider_groups(weight: Tensor, groups: int) -> Tensor:
+def is_depthwise(weight: Tensor, in_channels: int) -> bool:
+    return in_channels > 1 and weight.shape[:2] == (in_channels, 1)
+
+
+def in_wider_groups(weight: Tensor, in_channels: int) -> Tensor:
     """Joins groups that would leave most of a vector empty. The filters get zeros for their neighbours' channels."""
     filters, channels, rows, columns = weight.shape
+    groups = in_channels // channels
     width = filters // groups
-    joined = max(
-        count for count in range(1, max(native.filter_panel_width(filters=1) // width, 1) + 1) if groups % count == 0
-    )
+    most = max(native.filter_panel_width(filters=1) // width, 1)
+    joined = max(count for count in range(1, most + 1) if groups % count == 0)
+    if joined == 1 or is_depthwise(weight, in_channels):
+        return weight
     blocks = weight.new_zeros(groups // joined, joined, width, joined, channels, rows, columns)
     blocks.diagonal(0, 1, 3).copy_(weight.reshape(-1, joined, width, channels, rows, columns).movedim(1, -1))
     return blocks.view(filters, joined * channels, rows, columns)
 
 
-def pack(weight: Tensor, in_channels: int) -> Packed:
-    groups = 1 if weight.shape[:2] == (in_channels, 1) else in_channels // weight.shape[1]
-    if groups > 1:
-        weight = _in_wider_groups(weight, groups)
-        groups = in_channels // weight.shape[1]
+def in_panels(weight: Tensor, groups: int) -> Packed:
     filters, channels, rows, columns = weight.shape
-    width = native.filter_panel_width(filters=filters // groups)
-    panels = empty(groups, -(-filters // groups // width), rows, columns, channels, width)
-    native.pack_filters(weight=flat(weight), in_channels=in_channels, result=panels)
-    return Packed(panels, weight.shape)
+    sets = 1 if is_depthwise(weight, groups * channels) else groups
+    width = native.filter_panel_width(filters=filters // sets)
+    panels = empty(sets, -(-filters // sets // width), rows, columns, channels, width)
+    native.pack_filters(weight=flat(weight), in_channels=groups * channels, result=panels)
+    return Packed(panels, weight.shape, groups)
+
+
+def transformed_size(shape: Sequence[int], weight_shape: Sequence[int], window: Sequence[int]) -> int:
+    """The floats that a weight takes in Winograd's form, or 0 unless keeping that would speed up this input."""
+    images, channels, height, width = shape
+    if tuple(weight_shape[1:]) != (channels, 3, 3):
+        return 0
+    return native.transformed_filters_size(
+        images=images,
+        in_channels=channels,
+        height=height,
+        width=width,
+        out_channels=weight_shape[0],
+        window=Window(*window),
+    )
+
+
+def pack(weight: Tensor, in_channels: int, transformed_size: int = 0) -> Packed:
+    weight = in_wider_groups(weight, in_channels)
+    packed = in_panels(weight, in_channels // weight.shape[1])
+    if transformed_size:
+        packed = packed._replace(transformed=empty(transformed_size))
+        native.transform_winograd_filters(weight=flat(weight), result=packed.transformed)
+    return packed
 
 
 def filters_of(weight: Tensor | Packed) -> Tensor:
@@ -82,12 +111,15 @@ def forward(
     native.conv_forward(
         input=image(input),
         weight=filters_of(weight),
+        transformed=weight.transformed if isinstance(weight, Packed) else None,
         bias=dense(bias),
         skip=image(skip),
         result=result,
         activation=ACTIVATION_CODES[activation],
         skip_first=skip_first,
         window=Window(*window),
+        groups=weight.groups if isinstance(weight, Packed) else groups,
+        quantisation=None,
     )
     return [restore(result, input)]
 

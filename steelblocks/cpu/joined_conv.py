@@ -23,5 +23,6 @@ def forward(*tensors: Any, scales: Sequence[int], activation: str) -> list[Tenso
         bias=dense(bias),
         result=result,
         activation=ACTIVATION_CODES[activation],
+        quantisation=None,
     )
     return [restore(result, parts[0])]

@@ -3,18 +3,24 @@
 import copy
 import copyreg
 import functools
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from steelblocks import _torch
-from steelblocks.inference.planner import Planner
-from steelblocks.inference.precision import call_in_half, store_in_half
+from steelblocks import _torch, backends
+from steelblocks.inference.calibration import Calibration, Ranges
+from steelblocks.inference.half import call_in_half, store_in_half
+from steelblocks.inference.low_precision import DTYPES, Precision
+from steelblocks.inference.planner import ATTEMPTS, Planner
 from steelblocks.nn.deform_conv import accelerate
 
 Model = TypeVar("Model", bound=nn.Module)
+
+MEASURED_BATCHES = 4  # on which calibration measures what INT8 costs each layer
 
 
 class Deployed(nn.Module):
@@ -23,13 +29,14 @@ class Deployed(nn.Module):
     _original: Any
     _computes_in_half = False
     _own_forward: Any = None
+    _precision: Precision | None = None
 
     def __init_subclass__(cls) -> None:
         """Keeps the original's from running, which may register the class or ask for arguments."""
 
     @functools.cached_property
     def _planner(self) -> Planner:
-        return Planner()
+        return Planner(self._precision or Precision())
 
     def _as_written(self, *args: Any, **kwargs: Any) -> Any:
         forward = self._own_forward or functools.partial(self._original.forward, self)
@@ -90,15 +97,7 @@ class _WithoutHistory(TorchFunctionMode):
 
 @torch.inference_mode(False)  # or torch would not count changes to the copy's weights
 @torch.no_grad()
-def deploy(model: Model, half: bool | None = None) -> Model:
-    """A frozen copy of any model that gives its evaluation-mode output faster. The original is untouched.
-
-    The copy has the model's attributes and state dict. For each kind of call it captures the graph of operators, fuses
-    it, checks it against the model, and from then on replays it. `explain` says what was fused.
-
-    Args:
-        half: Computes an fp32 model in fp16, casting inputs to it and outputs back to fp32. By default, on a GPU.
-    """
+def _deployed_copy(model: nn.Module, half: bool | None, precision: Precision) -> Any:
     with _WithoutHistory():
         deployed: Any = copy.deepcopy(_torch.uncompiled(model))
     accelerate(deployed)
@@ -112,6 +111,8 @@ def deploy(model: Model, half: bool | None = None) -> Model:
         deployed._own_forward = vars(deployed).pop("forward")
     if not isinstance(deployed, Deployed):
         deployed.__class__ = _deployed_class(type(deployed))
+    deployed._drop_plans()
+    deployed._precision = precision
     if deployed._original.forward is nn.Module.forward and deployed._own_forward is None:
         deployed._planner.split(deployed, "it has no forward pass of its own")
     on_gpu = len({parameter.device for parameter in parameters}) == 1 and parameters[0].is_cuda
@@ -119,6 +120,78 @@ def deploy(model: Model, half: bool | None = None) -> Model:
         store_in_half(deployed)
         deployed._computes_in_half = True
     return deployed
+
+
+@torch.no_grad()
+def calibrate(model: nn.Module, batches: Iterable[Any]) -> dict[str, Tensor]:
+    """What INT8 needs to know of a model on the CPU, from inputs like those that it will get.
+
+    Args:
+        batches: Each is a tensor, or a tuple of the model's arguments. A few dozen varied images are enough.
+    """
+    calibration = Calibration()
+    watched = _deployed_copy(model, False, Precision(calibration=calibration))
+    kept: list[Any] = []
+
+    def show(batch: Any) -> None:
+        """A model may have to fill a cache, or to be split into its parts, before a call of it is seen."""
+        for _ in range(4 * ATTEMPTS):
+            observations, state = calibration.observations, explain(watched)
+            watched(*batch) if isinstance(batch, tuple) else watched(batch)
+            if calibration.observations > observations and (watched._planner.plans or state == explain(watched)):
+                return
+
+    for batch in [batches] if isinstance(batches, Tensor) else batches:
+        show(batch)
+        kept += [batch][: MEASURED_BATCHES - len(kept)]
+    if not calibration.ranges:
+        raise ValueError(f"calibration saw no layer. {explain(watched)}" if kept else "calibration needs a batch")
+    calibration.is_measuring = True
+    for batch in kept:
+        show(batch)
+    return calibration.result()
+
+
+def _precision_for(model: nn.Module, name: str, calibration: Iterable[Any] | Ranges | None) -> Precision:
+    if name not in DTYPES:
+        raise ValueError(f"precision must be 'bf16', 'int8' or None, got {name!r}")
+    if not all(parameter.is_cpu for parameter in model.parameters()):
+        raise ValueError(f"precision={name!r} is for a model on the CPU; a GPU computes in fp16 by default")
+    if name == "int8" and calibration is None:
+        raise ValueError("precision='int8' needs calibration: some batches of typical input")
+    if backends.missing_reason("cpu") or not backends.kernels_of("cpu", "low_precision").has_products(DTYPES[name]):
+        reason = backends.missing_reason("cpu") or "this processor has no instructions that would be faster"
+        warnings.warn(f"deploy stays in fp32, and not {name}: {reason}", backends.FallbackWarning, stacklevel=3)
+        return Precision()
+    if name == "bf16" or calibration is None:
+        return Precision(DTYPES[name])
+    return Precision(
+        DTYPES[name], dict(calibration) if isinstance(calibration, Mapping) else calibrate(model, calibration)
+    )
+
+
+def deploy(
+    model: Model,
+    half: bool | None = None,
+    *,
+    precision: str | None = None,
+    calibration: Iterable[Any] | Ranges | None = None,
+) -> Model:
+    """A frozen copy of any model that gives its evaluation-mode output faster. The original is untouched.
+
+    The copy has the model's attributes and state dict. For each kind of call it captures the graph of operators, fuses
+    it, checks it against the model, and from then on replays it. `explain` says what was fused.
+
+    Args:
+        half: Computes an fp32 model in fp16, casting inputs to it and outputs back to fp32. By default, on a GPU.
+        precision: "bf16" or "int8" for an fp32 model's convolutions and linear layers, on the CPU.
+        calibration: For "int8": the batches that `calibrate` takes, or what it gave.
+    """
+    if precision is None or precision == "fp32":
+        return _deployed_copy(model, half, Precision())
+    if half:
+        raise ValueError("give half=True or a precision, not both")
+    return _deployed_copy(model, False, _precision_for(model, precision, calibration))
 
 
 def explain(model: nn.Module) -> str:

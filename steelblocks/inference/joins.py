@@ -61,6 +61,11 @@ def parts_of(join: Any) -> list[Part]:
     return parts
 
 
+def words_for(parts: list[Part]) -> list[str]:
+    """What a layer that reads these parts has taken in."""
+    return ["upsampling", "concatenation"] if any(part.scale > 1 for part in parts) else ["concatenation"]
+
+
 def obstacle(join: Node) -> str:
     """Why a concatenation must be made, or an empty string."""
     for reader in join.users:

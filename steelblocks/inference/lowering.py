@@ -30,23 +30,39 @@ class Kernel:
         return self.operation.launch((*maps, *filters, *skip), self.backend, self.options)[0]
 
 
-def _pack(weight: Tensor, backend: str, in_channels: int) -> Any:
+def _pack(weight: Tensor, backend: str, in_channels: int, *hints: int) -> Any:
     if backend == "reference":
         return weight.contiguous(memory_format=torch.channels_last)
-    return backends.kernels_of(backend, "conv").pack(weight, in_channels)
+    return backends.kernels_of(backend, "conv").pack(weight, in_channels, *hints)
 
 
-def _packed(filters: Filters, backend: str, in_channels: int) -> Filters:
-    return filters._replace(weight=_pack(filters.weight, backend, in_channels))
+def _packed(filters: Filters, *how: Any) -> Filters:
+    return filters._replace(weight=_pack(filters.weight, *how))
 
 
-def _as_column(x: Tensor) -> Tensor:
-    """Vectors along the last axis, as the pixels of a channels-last map one wide."""
-    return x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+def _weight_shape(node: Any) -> tuple[int, ...]:
+    geometry = node.kwargs["geometry"]
+    return value_of(node).shape[1], value_of(node.kwargs["input"]).shape[1] // geometry.groups, *geometry.size
 
 
-def _from_column(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return x.permute(0, 2, 3, 1).reshape(shape)
+def kernel_for(node: Any) -> Kernel:
+    """For a `layers.convolve`."""
+    like, named, shape = value_of(node).stand_in, node.kwargs, _weight_shape(node)
+    options = {
+        "window": named["geometry"].window,
+        "groups": named["geometry"].groups,
+        "activation": named.get("activation", "none"),
+        "skip_first": named.get("skip_first", False),
+    }
+    tensors = value_of(named["input"]).stand_in(), like(*shape), like(shape[0]), named.get("skip") and like()
+    return Kernel(conv.operation, conv.operation.backend(*tensors, **options), options)
+
+
+def pool_options(node: Node) -> dict[str, Any]:
+    named = arguments_of(node)
+    size, padding = (tuple(named[name]) * (2 // len(named[name])) for name in ("kernel_size", "padding"))
+    stride = tuple(named["stride"]) * (2 // len(named["stride"])) if named["stride"] else size
+    return {"size": size, "stride": stride, "padding": padding, "ceil_mode": named["ceil_mode"]}
 
 
 class _Lowering:
@@ -60,24 +76,9 @@ class _Lowering:
         return self._converted.get(x)
 
     @staticmethod
-    def _filters(node: Any, backend: str, in_channels: int) -> Node:
+    def _filters(node: Any, *how: Any) -> Node:
         filters = add_before(node, layers.in_dtype, node.kwargs["filters"], value_of(node).dtype)
-        return add_before(node, _packed, filters, backend, in_channels)
-
-    @staticmethod
-    def _kernel(node: Any, shape: Sequence[int], result: Sequence[int], geometry: layers.Geometry) -> Kernel:
-        like, named = value_of(node).stand_in, node.kwargs
-        options = {
-            "window": geometry.window,
-            "groups": geometry.groups,
-            "activation": named.get("activation", "none"),
-            "skip_first": named.get("skip_first", False),
-        }
-        weight = like(result[1], shape[1] // geometry.groups, *geometry.size)
-        skip = None if named.get("skip") is None else like(*result)
-        return Kernel(
-            conv.operation, conv.operation.backend(like(*shape), weight, like(result[1]), skip, **options), options
-        )
+        return add_before(node, _packed, filters, *how)
 
     def _read_parts(self, node: Any, join: Node) -> bool:
         if reason := join.meta.setdefault("reason", joins.obstacle(join)):
@@ -89,41 +90,26 @@ class _Lowering:
         if backend == "reference":
             join.meta["reason"] = f"no kernel reads {len(parts)} parts in {value_of(join).dtype}"
             return False
-        is_enlarged = any(part.scale > 1 for part in parts)
-        node.meta["fused"] = [*["upsampling"] * is_enlarged, "concatenation", *node.meta.get("fused", ())]
+        node.meta["fused"] = [*joins.words_for(parts), *node.meta.get("fused", ())]
         maps = [self.channels_last(part.node, node) for part in parts]
         become(node, Kernel(joined_conv.operation, backend, options), maps, self._filters(node, backend, channels))
         return True
 
     def convolution(self, node: Any) -> None:
         input = node.kwargs["input"]
-        node.meta["layer"] = "convolution"
+        node.meta.setdefault("layer", "convolution")
         if joins.is_join(input) and self._read_parts(node, input):
             return
-        shape = value_of(input).shape
-        kernel = self._kernel(node, shape, value_of(node).shape, node.kwargs["geometry"])
+        kernel, shape, hints = kernel_for(node), value_of(input).shape, []
+        if kernel.backend == "cpu":
+            cpu = backends.kernels_of("cpu", "conv")
+            hints = [cpu.transformed_size(shape, _weight_shape(node), kernel.options["window"])]
         input, skip = self.channels_last(input, node), self.channels_last(node.kwargs.get("skip"), node)
-        filters = self._filters(node, kernel.backend, shape[1])
+        filters = self._filters(node, kernel.backend, shape[1], *hints)
         if kernel.backend == "reference":
             become(node, layers.convolve, **{**node.kwargs, "input": input, "filters": filters, "skip": skip})
         else:
             become(node, kernel, [input], filters, skip)
-
-    def linear(self, node: Any) -> None:
-        """A GPU's are left to cuBLAS."""
-        input, skip, shape = node.kwargs["input"], node.kwargs.get("skip"), value_of(node).shape
-        rows, channels = shape.numel() // shape[-1], value_of(input).shape[-1]
-        kernel = self._kernel(node, (1, channels, rows, 1), (1, shape[-1], rows, 1), layers.POINTWISE)
-        node.meta["layer"] = "linear"
-        if kernel.backend != "cpu":
-            node.update_kwarg(
-                "filters", add_before(node, layers.in_dtype, node.kwargs["filters"], value_of(node).dtype)
-            )
-            return
-        input, skip = (None if x is None else add_before(node, _as_column, x) for x in (input, skip))
-        product = add_before(node, kernel, [input], self._filters(node, "cpu", channels), skip)
-        product.meta = {"layer": node.meta.pop("layer"), "fused": node.meta.pop("fused", [])}
-        become(node, _from_column, product, shape)
 
     def norm(self, node: Any) -> None:
         node.meta["layer"] = "batch_norm"
@@ -132,11 +118,8 @@ class _Lowering:
 
     def max_pool(self, node: Node) -> None:
         named = arguments_of(node)
-        size, padding = (tuple(named[name]) * (2 // len(named[name])) for name in ("kernel_size", "padding"))
-        stride = tuple(named["stride"]) * (2 // len(named["stride"])) if named["stride"] else size
-        options = {"size": size, "stride": stride, "padding": padding, "ceil_mode": named["ceil_mode"]}
         if len(value_of(node).shape) == 4 and set(named["dilation"]) == {1}:
-            become(node, max_pool.max_pool, self.channels_last(named["self"], node), **options)
+            become(node, max_pool.max_pool, self.channels_last(named["self"], node), **pool_options(node))
 
     @staticmethod
     def deformable(node: Any, constants: set[Node]) -> None:
@@ -151,7 +134,6 @@ def lower(graph: Graph) -> None:
     lowering, constants = _Lowering(), constants_of(graph)
     rules = {
         layers.convolve: lowering.convolution,
-        layers.linear: lowering.linear,
         layers.normalise: lowering.norm,
         aten.max_pool2d.default: lowering.max_pool,
     }

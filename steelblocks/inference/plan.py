@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from steelblocks import _torch, backends
-from steelblocks.inference import calls, canonical, fusions, lowering, mutations, report
+from steelblocks.inference import calls, canonical, columns, fusions, labels, lowering, mutations, report
 from steelblocks.inference.capture import Captured
-from steelblocks.inference.constants import Cache, compute_constants
+from steelblocks.inference.constants import Cache
 from steelblocks.inference.cuda_graph import CapturedCall
 from steelblocks.inference.graph import Uncapturable, Value, constants_of, remove_unused, value_of
+from steelblocks.inference.low_precision import Precision, reduce_precision
 from steelblocks.inference.program import record
+from steelblocks.inference.steps import Steps
 from steelblocks.ops.reformat import in_format_of, to_channels_last
 from steelblocks.ops.tuning import tuning
 
@@ -63,7 +65,9 @@ class Plan:
         lines: What was fused, and what was not.
     """
 
-    def __init__(self, captured: Captured, cache: Cache, names: Mapping[int, str]) -> None:
+    def __init__(
+        self, captured: Captured, cache: Cache, precision: Precision, names: Mapping[int, str], prefix: str
+    ) -> None:
         graph, self.structure, self.snapshot, selected_from = captured
         output: Any = graph.output_node()
         self.leaves = [None if isinstance(x, Node) else x for x in output.args[0]]
@@ -83,29 +87,22 @@ class Plan:
         self._tolerance = COARSE if is_coarse else FINE
 
         mutations.remove_mutations(graph)
-        for rewrite in (remove_unused, canonical.canonicalise, fusions.fuse, lowering.lower):
+        for rewrite in (remove_unused, canonical.canonicalise, fusions.fuse, columns.linear_as_convolutions):
             rewrite(graph)
-        self.lines = report.describe(graph, names)
-        self._constants, fixed = compute_constants(graph, cache), constants_of(graph)
-        self._inputs, self._outputs = graph.find_nodes(op="placeholder"), output.args
-        steps = [node for node in graph.nodes if node.op == "call_function" and node not in fixed]
-        last_reader = {x: node for node in (*steps, output) for x in node.all_input_nodes}
-        self._steps = [(node, [x for x in node.all_input_nodes if last_reader[x] is node]) for node in steps]
-        self._is_fixed = [x in fixed for x in self._outputs[0]]
+        labels.label(graph, names, prefix)
+        self._exact: Steps | None = None  # what is checked, where the plan itself could not be told from a wrong one
+        if precision.calibration is None:
+            if precision.dtype != torch.float32:
+                self._exact = Steps(graph, cache)
+                reduce_precision(graph, precision)
+            lowering.lower(graph)
+        self._steps = Steps(graph, cache, precision.calibration and precision.calibration.watch(graph))
+        self.lines, fixed = report.describe(graph), constants_of(graph)
+        self._is_fixed = [x in fixed for x in output.args[0]]
 
         self.calls, self.nbytes, self._lock = 0, 0, threading.Lock()
         self._replay: Replay | None = None
-        self._is_recorded = False
-
-    def _evaluate(self, inputs: Sequence[Tensor]) -> Any:
-        values = {node: constant.value for node, constant in self._constants.items()}
-        values.update(zip(self._inputs, inputs, strict=True))
-        for node, spent in self._steps:
-            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = node.target(*args, **kwargs)
-            for x in spent:
-                del values[x]
-        return map_arg(self._outputs, values.__getitem__)
+        self._is_recorded = precision.calibration is not None
 
     def _deliver(self, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         """The rewrites drop copies, so a result may have come to share memory where the model's did not."""
@@ -117,19 +114,21 @@ class Plan:
 
     @torch.no_grad()
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return self._deliver(self._evaluate(inputs)[0], inputs)
+        return self._deliver(self._steps(inputs)[0], inputs)
 
     @torch.no_grad()
     def check(self, inputs: Sequence[Tensor], expected: Any) -> Any:
         """The plan's result, once it is seen to agree with the model's."""
         with tuning() if calls.is_on_gpu(inputs[0]) else contextlib.nullcontext():
-            results, witnesses = self._evaluate(inputs)
+            results, witnesses = (self._exact or self._steps)(inputs)
         results, leaves = self._deliver(results, inputs), _torch.tree_flatten(expected)[0]
         pairs = [(results[k], leaves[slot]) for k, slot in enumerate(self._slots) if self._is_checked[k]]
         pairs += zip(witnesses, self._witnesses.values(), strict=True)
         if not all(agrees(*pair, self._tolerance) for pair in pairs):
             raise Uncapturable("its rewritten graph gave another result than it did", final=False)
-        self._witnesses = {}
+        if self._exact is not None:
+            results = self.run(inputs)
+        self._witnesses, self._exact = {}, None
         return self.result_of(results)
 
     def result_of(self, tensors: Sequence[Tensor]) -> Any:

@@ -16,6 +16,7 @@ from steelblocks.inference import calls, program
 from steelblocks.inference.capture import capture
 from steelblocks.inference.constants import Cache
 from steelblocks.inference.graph import Uncapturable
+from steelblocks.inference.low_precision import Precision
 from steelblocks.inference.plan import Plan, PlanError
 from steelblocks.inference.python_watch import PythonWatch
 from steelblocks.inference.snapshot import Snapshot
@@ -76,11 +77,12 @@ class Planner:
     or weights keep changing, a kind must come more and more often first.
 
     Args:
-        runs_hooks: The module's own hooks run inside the function that is planned.
+        name: A part's, within the deployed model. A part's own hooks run inside the function that is planned.
     """
 
-    def __init__(self, runs_hooks: bool = False) -> None:
-        self._runs_hooks, self._lock = runs_hooks, threading.RLock()
+    def __init__(self, precision: Precision, name: str = "") -> None:
+        self.precision, self._name, self._prefix = precision, name, name and f"{name}."
+        self._runs_hooks, self._lock = bool(name), threading.RLock()
         self.plans: collections.OrderedDict[Hashable, Plan] = collections.OrderedDict()  # least recently used first
         self._cache, self._sightings = Cache(), collections.Counter[Hashable]()
         self._failures = self._wasted = 0
@@ -90,13 +92,13 @@ class Planner:
 
     def __reduce__(self) -> Any:
         """For a module that copies or pickles its attributes in its own way."""
-        return Planner, (self._runs_hooks,)
+        return Planner, (self.precision, self._name)
 
     def split(self, module: nn.Module, reason: str, is_still_blocked: Callable[[], object] | None = None) -> None:
         self.clear()
         self.reason, self._is_still_blocked, self.parts = reason, is_still_blocked, {}
         for name, part in _parts_of(module):
-            planner = Planner(runs_hooks=True)
+            planner = Planner(self.precision, self._prefix + name)
             if _torch.intercept_calls(part, _PartCall(planner, part)):
                 self.parts[name] = part, planner
                 planner.split(part, "it is not called itself", lambda: False)  # as a Sequential that a loop goes over
@@ -125,7 +127,8 @@ class Planner:
         if len(self._sightings) > 16 * MAX_PLANS:
             self._sightings.clear()
         self._sightings[key] += 1
-        return self._sightings[key] >= min(2 ** (self._wasted // 4), MAX_PATIENCE)
+        is_calibrating = self.precision.calibration is not None
+        return is_calibrating or self._sightings[key] >= min(2 ** (self._wasted // 4), MAX_PATIENCE)
 
     def __call__(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """`forward(module, *args, **kwargs)`."""
@@ -203,7 +206,7 @@ class Planner:
             if structure != arguments[1] or list(map(id, leaves)) != list(map(id, arguments[0])):
                 raise Uncapturable("it changes a list or a dictionary that it is given")
             names = {id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())}
-            plan = Plan(captured, self._cache, names)
+            plan = Plan(captured, self._cache, self.precision, names, self._prefix)
             result = plan.check(tensors, result)
         except Exception as error:
             self._fail(module, error, tensors[0])
@@ -221,12 +224,9 @@ class Planner:
                 warnings.warn(f"{type(module).__name__} runs without one CUDA graph: {self.reason}", stacklevel=2)
             self.split(module, self.reason)
 
-    def explain(self, name: str = "") -> list[str]:
-        prefix = f"{name}." if name else ""
+    def explain(self) -> list[str]:
+        name = self._name or "The model"
         if self.plans and self.parts is None:
-            lines = next(reversed(self.plans.values())).lines
-            return [f"{name or 'The model'} is planned:", *(f"  {line}" for line in lines)]
-        lines = [f"{name or 'The model'} runs as written: {self.reason}"]
-        for part, (_, planner) in (self.parts or {}).items():
-            lines += planner.explain(prefix + part)
-        return lines
+            return [f"{name} is planned:", *(f"  {line}" for line in next(reversed(self.plans.values())).lines)]
+        parts = (self.parts or {}).values()
+        return [f"{name} runs as written: {self.reason}", *(line for _, planner in parts for line in planner.explain())]

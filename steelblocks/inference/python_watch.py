@@ -26,6 +26,7 @@ class PythonWatch:
         self.is_paused = False  # inside an operator
         self.is_vetting = True  # until something is refused
         self.saw_autocast = False
+        self._import: FrameType | None = None
         self._seen: set[CodeType] = set()
 
     @staticmethod
@@ -43,7 +44,11 @@ class PythonWatch:
     def _notice(self, frame: FrameType, event: str, function: Any) -> None:
         if self.is_paused:
             return
-        if event == "c_return" and function is torch.set_autocast_enabled:
+        if self._import is not None:  # which reads files, but only once
+            self._import = None if frame is self._import and event == "return" else self._import
+        elif event == "call" and frame.f_code.co_filename.startswith("<frozen importlib"):
+            self._import = frame
+        elif event == "c_return" and function is torch.set_autocast_enabled:
             self.saw_autocast |= any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
         elif event == "c_call" and self.is_vetting:
             self._vet(function)

@@ -57,7 +57,7 @@ def test_what_depends_on_the_data(name):
     head, *parts = explain(deployed_and_checked(Model(function, a=unit()), calls=8)).splitlines()
     assert head.startswith("The model runs as written")
     assert reason in head
-    assert parts == ["a is planned:", "  0: convolution + batch_norm"]
+    assert parts == ["a is planned:", "  a.0: convolution + batch_norm"]
 
 
 def counted(m, x):
@@ -149,7 +149,7 @@ def test_hooks_run_and_the_plan_returns_without_them():
         assert explain(fast).splitlines() == [
             "The model runs as written: 1.1 has a hook",
             "0 is planned:",
-            "  0: convolution + batch_norm",
+            "  0.0: convolution + batch_norm",
             "1 runs as written: 1 has a hook",
         ]
     assert all(torch.equal(fast(x), plain) for _ in range(3))

@@ -1,5 +1,7 @@
 import copy
 import pickle
+import subprocess
+import sys
 
 import pytest
 import safetensors.torch
@@ -150,3 +152,14 @@ def test_half_precision_is_checked_as_such_although_its_results_are_fp32():
     fast = deploy(as_if_trained(nn.Sequential(*(nn.Sequential(unit(), nn.ReLU()) for _ in range(16))), x), half=True)
     fast(x)
     assert explain(fast).startswith("The model is planned")
+
+
+def test_the_first_call_of_a_process_is_planned():
+    """It imports the kernels on the way."""
+    code = (
+        "import torch, steelblocks; fast = steelblocks.deploy(steelblocks.RepConv(4, 4));"
+        "fast(torch.rand(1, 4, 5, 5)); print(steelblocks.explain(fast))"
+    )
+    assert (
+        "is planned" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    )

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from steelblocks import _torch, backends, create_model, deploy, explain
 from steelblocks.inference import calls, cuda_graph, planner, program
-from steelblocks.inference.plan import Plan
+from steelblocks.inference.steps import Steps
 from steelblocks.ops import tuning
 from tests.inference.models import Model, plans_of, unit
 from tests.weights import as_if_trained
@@ -183,7 +183,7 @@ def test_plans_share_their_weights_and_a_limit_on_memory(monkeypatch):
         assert replays(model, image("cpu", size))
         assert 0 < sum(plan.nbytes for plan in plans_of(model)) <= 200_000
     assert len(plans_of(model)) == 2
-    assert len({constant for plan in plans_of(model) for constant in plan._constants.values()}) == 1
+    assert len({constant for plan in plans_of(model) for constant in plan._steps.constants.values()}) == 1
     assert not replays(model, image("cpu", 200))
     assert "batch_norm + sigmoid" in explain(model)
 
@@ -319,8 +319,8 @@ def test_layers_are_timed_before_the_capture_and_never_in_it(device):
         states.append(tuning._state.is_tuning)
         return evaluate(plan, inputs)
 
-    states, evaluate = [], Plan._evaluate
-    with mock.patch.object(Plan, "_evaluate", note):
+    states, evaluate = [], Steps.__call__
+    with mock.patch.object(Steps, "__call__", note):
         assert replays(deployed(device), image(device))
     assert states == [True, False, False]
 

@@ -159,3 +159,21 @@ def test_packed_weights_groups_and_a_skip_before_the_activation(instruction_set,
         assert conv.operation.backend(input, weight, bias, skip, **options) == "cpu"
         for filters in (weight, kernels_of("cpu", "conv").pack(weight, input.shape[1])):
             assert_all_close(conv.operation.launch((input, filters, bias, skip), "cpu", options), expected, 2e-5)
+
+
+@pytest.mark.parametrize(("shape", "outputs"), [((1, 96, 14, 13), 70), ((3, 130, 21, 22), 130)])
+@torch.no_grad()
+def test_filters_that_were_transformed_once(kept, shape, outputs):
+    kernels, options = kernels_of("cpu", "conv"), {"window": (1, 1, 1, 1, 1, 1), "groups": 1, "activation": "relu"}
+    input, weight, bias = (
+        feature_map(*shape, layout="sliced"),
+        torch.randn(outputs, shape[1], 3, 3),
+        torch.randn(outputs),
+    )
+    skip = feature_map(shape[0], outputs, *shape[2:])
+    packed = kernels.pack(weight, shape[1], kernels.transformed_size(shape, weight.shape, options["window"]))
+    expected = conv.reference(*widened(input, weight, bias, skip), **options)
+    assert_all_close(kernels.forward(input, packed._replace(panels=0 * packed.panels), bias, skip, **options), expected)
+    input[0, 0, 5, 5] = torch.inf
+    assert kernels.forward(input, packed, bias, skip, **options)[0][0, :, 7].isfinite().all()
+    assert kept == ["winograd", "direct"]

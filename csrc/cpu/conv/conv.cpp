@@ -20,35 +20,77 @@ void SB_KERNEL(pack_filters, const Tensor& weight, Index in_channels, const Tens
   for (Index group = 0; group < filters.groups; ++group) pack(filters.group(group), to + group * size);
 }
 
-// One of `groups` equal slices of a map's channels.
-Image<float> group_of(Image<float> map, Index group, Index groups) {
-  map.c /= groups;
-  if (map) map.data += group * map.c;
-  return map;
+// The floats that `transform_filters` would write for this call, or 0 if they would not help.
+Index SB_KERNEL(transformed_filters_size, Index images, Index in_channels, Index height, Index width,
+                Index out_channels, const Window& window) {
+  const Image<float> in{{images, in_channels, height, width}, nullptr, in_channels};
+  const WindowAxes axes(window, 3, 3);
+  const Stencil stencil = Stencil::forward(axes.y, axes.x, axes.output(in, out_channels));
+  return suits_transformed_filters(in, stencil, out_channels) ? transformed_size(in_channels, out_channels) : 0;
 }
 
-Algorithm SB_KERNEL(conv_forward, const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& skip,
-                    const Tensor& result, Activation activation, bool skip_first, const Window& window) {
-  const auto in = input.image();
-  const Filters filters(weight, in.c, result.shape().c);
+void SB_KERNEL(transform_winograd_filters, const Tensor& weight, const Tensor& result) {
+  const Filters filters(weight, weight.shape().c, weight.shape().n);
+  require(filters.h == 3 && filters.w == 3, "expected 3×3 weights");
+  float* const to = result.required().dense(transformed_size(filters.c, filters.n));
+  transform_filters(PackedWeights(filters.group(0)), filters.c, filters.n, to);
+}
+
+// Each map may be in fp32, bf16 or 8 bits. A dense layer's weights are in its input's format, and packed unless that is
+// fp32. A depthwise layer computes in fp32.
+Algorithm SB_KERNEL(conv_forward, const Tensor& input, const Tensor& weight, const Tensor& transformed,
+                    const Tensor& bias, const Tensor& skip, const Tensor& result, Activation activation,
+                    bool skip_first, const Window& window, Index groups,
+                    const std::optional<Quantisation>& quantisation) {
+  const Quantisation codes = quantisation.value_or(Quantisation{});
+  const Map in(input.required(), input.shape(), codes.input_encoding);
+  const Index channels = result.shape().c;
+  const bool is_depthwise = groups > 1 && groups == in.c && groups == channels;
+  const Filters filters(weight, is_depthwise ? in.c : in.words().c, channels);
+  require(is_depthwise ? filters.is_depthwise : filters.groups == groups, "the weights have other groups");
   const WindowAxes axes(window, filters.h, filters.w);
-  const auto out = result.image(axes.output(in, filters.n));
-  const Stencil stencil = Stencil::forward(axes.y, axes.x, out);
-  const Epilogue epilogue{bias.dense(out.c), activation, skip.image(out), skip_first};
-  const auto convolve = filters.is_depthwise ? convolve_depthwise : convolve_dense;
-  const Index groups = filters.groups;
-  if (groups == 1) return convolve(in, stencil, PackedWeights(filters.group(0)), epilogue, out);
+  const Shape shape = axes.output(in, channels);
+  const Product product = is_depthwise ? Product::kFloat32 : product_for(in.dtype(), quantisation);
+  require(product == Product::kFloat32 || filters.group(0).is_packed, "expected packed weights");
+  const Converter whole{Map(result, shape, codes.result_encoding),
+                        Map(skip, shape, codes.skip_encoding),
+                        in.dtype() == DType::kUInt8 && !is_depthwise ? codes.scale.dense(channels) : nullptr,
+                        bias.dense(channels),
+                        activation,
+                        skip_first};
+  const bool is_fp32 =
+      product == Product::kFloat32 && result.dtype == DType::kFloat32 && (!skip || skip.dtype == DType::kFloat32);
+
+  const auto convolve_group = [&](Index group) {
+    const Map from = in.channels(share(in.c, filters.groups, group));
+    const Converter to = whole.channels(share(channels, filters.groups, group));
+    Stencil stencil = Stencil::forward(axes.y, axes.x, shape);
+    const Epilogue epilogue = is_fp32
+                                  ? Epilogue{to.bias, activation, skip ? to.skip.words() : Image<float>{}, skip_first}
+                                  : Epilogue{nullptr, activation, {}, skip_first, &to};
+    const Image<float> out = is_fp32 ? to.out.words() : Image<float>{to.out, nullptr, to.out.c};
+    const PackedWeights weights(filters.group(group), product);
+    if (is_depthwise) {
+      if (from.dtype() == DType::kFloat32) return convolve_depthwise(from.words(), stencil, weights, epilogue, out);
+      stencil.source = &from;
+      return convolve_depthwise({from, nullptr, from.c}, stencil, weights, epilogue, out);
+    }
+    const Image<float> words = from.words();
+    if (transformed) {
+      require(is_fp32 && groups == 1 && suits_transformed_filters(words, stencil, out.c), "transformed is of no use");
+      const float* const planes = transformed.dense(transformed_size(words.c, out.c));
+      if (convolve_transformed(words, stencil, planes, epilogue, out)) return kWinograd;
+    }
+    const Scratch<> padding(words.c);
+    if (from.dtype() == DType::kUInt8) from.encode_zeros(padding), stencil.padding = padding;
+    return convolve_dense(words, stencil, weights, epilogue, out);
+  };
+  if (filters.groups == 1) return convolve_group(0);
   // Threads take whole groups if there are enough to share out evenly.
   const Index parts = groups % thread_count() == 0 || groups > 4 * thread_count() ? groups : 1;
   parallel_parts(parts, [&](Index part) {
     const Range mine = share(groups, parts, part);
-    for (Index group = mine.begin; group < mine.end; ++group) {
-      Epilogue own = epilogue;
-      own.skip = group_of(own.skip, group, groups);
-      if (own.bias) own.bias += group * out.c / groups;
-      convolve(group_of(in, group, groups), stencil, PackedWeights(filters.group(group)), own,
-               group_of(out, group, groups));
-    }
+    for (Index group = mine.begin; group < mine.end; ++group) convolve_group(group);
   });
   return kDirect;
 }

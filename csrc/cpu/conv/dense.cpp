@@ -21,7 +21,7 @@ struct Job {
     if (band.end == rows.end || stencil.taps.empty()) return upcoming;
     const Range next{band.end, std::min(rows.end, band.end + band.size())};
     upcoming.add(input, stencil.fresh_pixels(input, next));
-    if (!scatters()) upcoming.add(out, {next.begin * stencil.width, next.end * stencil.width});
+    if (!scatters()) epilogue.expect(upcoming, out, {next.begin * stencil.width, next.end * stencil.width});
     return upcoming;
   }
   Result result(Range band) const { return epilogue.at(out, band.begin * stencil.width, channels.begin); }
@@ -53,7 +53,7 @@ void all_taps_at_once(const Job& job) {
     band.load(rows);
     const Index width = s.width, from_step = s.x_stride * band.pitch(), to_step = s.x_spacing * job.out.pitch;
     for (Index i = 0; i < rows.size(); ++i) {
-      const Index source = band.row_offsets()[i], target = s.row_start(job.out, rows.begin + i);
+      const Index source = band.row_offsets()[i], target = job.scatters() ? s.row_start(job.out, rows.begin + i) : 0;
       for (Index x = 0; x < width; ++x) from[i * width + x] = source + x * from_step;
       if (job.scatters())
         for (Index x = 0; x < width; ++x) to[i * width + x] = target + x * to_step;
@@ -103,10 +103,13 @@ void tap_by_tap(const Job& job) {
 
 Algorithm convolve_dense(const Image<float>& input, const Stencil& s, const Right& weights, const Epilogue& epilogue,
                          const Image<float>& out) {
-  if (convolve_narrow(input, s, weights, epilogue, out)) return kNarrow;
-  if (suits_winograd(input, s, out.c) && convolve_winograd(input, s, weights, epilogue, out)) return kWinograd;
+  const bool is_fp32 = weights.product == Product::kFloat32 && !epilogue.converter;
+  if (is_fp32 && convolve_narrow(input, s, weights, epilogue, out)) return kNarrow;
+  if (is_fp32 && suits_winograd(input, s, out.c) && convolve_winograd(input, s, weights, epilogue, out))
+    return kWinograd;
   const Index rows = input.n * s.height, taps = Index(s.taps.size()), panels = ceil_div(out.c, weights.width);
-  const Index threads = threads_for(rows * s.width * (taps * input.c + 8) * ceil_div(out.c, kLanes) / 2);
+  const Index threads =
+      threads_for(rows * s.width * (taps * input.c + (is_fp32 ? 8 : 24)) * ceil_div(out.c, kLanes) / 2);
   // Every thread reads all of whichever it does not share out: the input, or the weights.
   Index panel_parts = std::min(panels, ceil_div(threads, rows));
   if (panels % threads == 0 && taps * out.c > 2 * input.pixels()) panel_parts = threads;
@@ -120,7 +123,7 @@ Algorithm convolve_dense(const Image<float>& input, const Stencil& s, const Righ
                   weights.from_panel(mine.begin),
                   share(rows, row_parts, part / panel_parts),
                   {mine.begin * weights.width, std::min(out.c, mine.end * weights.width)}};
-    taps == 0 || (taps > 1 && input.c >= 96) ? tap_by_tap(job) : all_taps_at_once(job);
+    taps == 0 || (is_fp32 && taps > 1 && input.c >= 96) ? tap_by_tap(job) : all_taps_at_once(job);
   });
   return kDirect;
 }

@@ -54,7 +54,8 @@ void filter_row(const float* from, Index from_step, const Index* offsets, Index 
 
 Algorithm convolve_depthwise(const Image<float>& input, const Stencil& s, const Right& weights,
                              const Epilogue& epilogue, const Image<float>& out) {
-  const Index taps = Index(s.taps.size()), width = s.width, to_step = s.x_spacing * out.pitch;
+  const Index taps = Index(s.taps.size()), width = s.width;
+  const Index to_step = epilogue.converter ? padded(out.c) : s.x_spacing * out.pitch;
   // For each vector of channels, its taps side by side.
   const Scratch<Vec> filters(taps * ceil_div(input.c, kLanes));
   for (Index c = 0; c < input.c; c += kLanes)
@@ -67,14 +68,16 @@ Algorithm convolve_depthwise(const Image<float>& input, const Stencil& s, const 
     const Scratch<Index> offsets(taps);
     for (Index t = 0; t < taps; ++t) offsets[t] = band.tap_offset(s.taps[t]);
     const Index from_step = s.x_stride * band.pitch();
+    const Scratch<> sums(epilogue.converter ? width * to_step : 0, 0.0f);
     for_blocks(mine, most, [&](Range rows) {
       band.load(rows);
       for (Index row = rows.begin; row < rows.end; ++row) {
         const float* const from = band.data() + band.row_offsets()[row - rows.begin];
-        float* const to = out.data + s.row_start(out, row);
+        float* const to = epilogue.converter ? sums : out.data + s.row_start(out, row);
         if (taps == 9) filter_row<9>(from, from_step, offsets, 9, filters, epilogue.bias, to, to_step, width, out.c);
         else filter_row<0>(from, from_step, offsets, taps, filters, epilogue.bias, to, to_step, width, out.c);
-        finish(0, width, out.c, epilogue.at(out, row * width));
+        if (epilogue.converter) (*epilogue.converter)(sums, to_step, {row * width, (row + 1) * width}, {0, out.c});
+        else finish(0, width, out.c, epilogue.at(out, row * width));
       }
     });
   });

@@ -10,7 +10,7 @@
 namespace sb {
 namespace {
 
-constexpr int kPlanes = 36;
+constexpr int kPlanes = 36, kOctaves = 5;
 constexpr float a = 0.625f, b = 1.5f, aa = a * a, bb = b * b;
 constexpr float kScale0 = 1 / (aa * bb), kScaleA = 1 / (2 * aa * (aa - bb)), kScaleB = 1 / (2 * bb * (bb - aa));
 
@@ -90,7 +90,7 @@ struct Planes {
 // Transforms the Size×Size pixels at (dy, dx) from each patch. Pixels outside the map are zeros.
 template <int Size, void (*Transform)(const Vec (&)[Size], Vec (&)[6])>
 void read_patches(const Image<float>& map, const Patches& patches, Range block, Index dy, Index dx,
-                  const Planes& planes) {
+                  const Planes& planes, Index first_row = 0) {
   const Scratch<> zeros(map.c, 0.0f);
   const Index step = planes.step;
   for (Index patch = block.begin; patch < block.end; ++patch) {
@@ -102,7 +102,7 @@ void read_patches(const Image<float>& map, const Patches& patches, Range block, 
       SB_UNROLLED_FOR (int j = 0; j < Size; ++j)
         pixels[i * Size + j] = size_t(left + dx + j) < width ? first + (i * map.w + j) * map.pitch : zeros;
     }
-    float* const to = planes.at(0, patch - block.begin);
+    float* const to = planes.at(0, first_row + patch - block.begin);
     for_vectors(map.c, [&](Index c, Index lanes) SB_LAMBDA {
       transform<Size, 6, Transform>([&](int i) SB_LAMBDA { return load(pixels[i] + c, lanes); },
                                     [&](int i, Vec value) SB_LAMBDA { store(to + i * step + c, value); });
@@ -112,13 +112,13 @@ void read_patches(const Image<float>& map, const Patches& patches, Range block, 
 
 // Also gives each patch's magnitude, from its four corners, whose windows cover all that it reads.
 void write_patches(const Planes& planes, const Patches& patches, Range block, const Epilogue epilogue,
-                   const Image<float> out, float* magnitudes) {
+                   const Image<float> out, float* magnitudes, Index first_row = 0) {
   const Index step = planes.step;
   for (Index patch = block.begin; patch < block.end; ++patch) {
     const auto [image, top, left] = patches.place(patch);
     const Index first = (image * out.h + top) * out.w + left, rows = std::min<Index>(4, out.h - top),
                 columns = std::min<Index>(4, out.w - left);
-    const float* const from = planes.at(0, patch - block.begin);
+    const float* const from = planes.at(0, first_row + patch - block.begin);
     Vec magnitude{};
     for (Index c = 0; c < out.c; c += kLanes) {
       const Index lanes = std::min(kLanes, out.c - c);
@@ -168,43 +168,97 @@ void expect(Prefetcher& prefetcher, const Image<float>& map, const Patches& patc
   prefetcher.add(map, {row_of(block.begin) * map.w, row_of(block.end) * map.w});
 }
 
+// From one plane of transformed filters to the next. Each is a packed right operand.
+Index filter_step_of(Index in_channels, Index out_channels) {
+  return round_up(out_channels, panel_width(out_channels)) * in_channels | kLanes;
+}
+
+// A row is one input channel of one panel.
+void transform_rows(const Right& weights, Index in_channels, Index out_channels, Range rows, float* filters) {
+  const Index tap_step = in_channels * weights.step, filter_step = filter_step_of(in_channels, out_channels);
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    const float* const from = weights.from_panel(row / in_channels).from_row(row % in_channels).data;
+    const Index width = std::min(weights.width, out_channels - row / in_channels * weights.width);
+    float* const to = filters + row * weights.width;
+    for (Index c = 0; c < width; c += kLanes)
+      transform<3, 6, of_filter>([&](int i) SB_LAMBDA { return load(from + i * tap_step + c); },
+                                 [&](int i, Vec value) SB_LAMBDA { store(to + i * filter_step + c, value); });
+  }
+}
+
+bool is_possible(const Image<float>& input, const Stencil& s) {
+  return s.taps.size() == 9 && s.reach_y() == 3 && s.reach_x() == 3 &&
+         s.y_stride * s.x_stride * s.y_spacing * s.x_spacing == 1 && input.c >= std::max<Index>(8, 3 * kLanes / 4) &&
+         16 * Patches(input.n, s).count <= 2 * input.n * s.height * s.width;
+}
+
 }  // namespace
 
 bool suits_winograd(const Image<float>& input, const Stencil& s, Index out_channels) {
-  const Index patches = Patches(input.n, s).count, weights = input.c * out_channels;
-  return s.taps.size() == 9 && s.reach_y() == 3 && s.reach_x() == 3 &&
-         s.y_stride * s.x_stride * s.y_spacing * s.x_spacing == 1 && input.c >= std::max<Index>(8, 3 * kLanes / 4) &&
-         weights <= 256 * 256 && patches >= (weights > 64 * 64 ? 48 : 24) &&
-         16 * patches <= 2 * input.n * s.height * s.width;
+  const Index weights = input.c * out_channels;
+  return is_possible(input, s) && weights <= 256 * 256 && Patches(input.n, s).count >= (weights > 64 * 64 ? 48 : 24);
+}
+
+// With fewer patches, reading filters of four times the size costs more than the products save.
+bool suits_transformed_filters(const Image<float>& input, const Stencil& s, Index out_channels) {
+  const Index weights = input.c * out_channels, patches = Patches(input.n, s).count;
+  return is_possible(input, s) && patches >= 12 && weights >= 64 * 64 && (weights > 128 * 128 || patches < 48);
+}
+
+Index transformed_size(Index in_channels, Index out_channels) {
+  return kPlanes * filter_step_of(in_channels, out_channels);
+}
+
+void transform_filters(const Right& weights, Index in_channels, Index out_channels, float* to) {
+  const Index rows = ceil_div(out_channels, weights.width) * in_channels;
+  parallel_ranges(rows, 8 * rows * weights.width,
+                  [&](Range mine) { transform_rows(weights, in_channels, out_channels, mine, to); });
+}
+
+// The threads share each block of patches, and take planes of the product, so that each filter is read by one.
+bool convolve_transformed(const Image<float>& input, const Stencil& s, const float* filters, const Epilogue& epilogue,
+                          const Image<float>& out) {
+  const Patches patches(input.n, s);
+  const Index size = ceil_div(patches.count, ceil_div<Index>(patches.count, 72));
+  const Index filter_step = filter_step_of(input.c, out.c), plane_bytes = filter_step * Index(sizeof(float));
+  const Scratch<> magnitudes(patches.count);
+  const Planes inputs(size, input.c), products(size, out.c);
+  for_blocks({0, patches.count}, size, [&](Range block) {
+    const auto of_block = [&](Range run) { return Range{block.begin + run.begin, block.begin + run.end}; };
+    parallel_ranges(block.size(), 32 * block.size() * input.c, [&](Range run) {
+      read_patches<6, of_input>(input, patches, of_block(run), s.taps[0].dy, s.taps[0].dx, inputs, run.begin);
+    });
+    parallel_ranges(kPlanes, block.size() * filter_step, [&](Range planes) {
+      for (int plane = int(planes.begin); plane < planes.end; ++plane) {
+        const float* const own = filters + plane * filter_step;
+        Prefetcher upcoming;
+        if (plane + 1 < planes.end) upcoming.add({Index(own) + plane_bytes, Index(own) + 2 * plane_bytes});
+        matmul(block.size(), padded(out.c), {inputs.at(plane), inputs.pitch, 1, input.c},
+               Right::packed(own, input.c, out.c), {products.at(plane), products.pitch}, &upcoming);
+      }
+    });
+    parallel_ranges(block.size(), 32 * block.size() * out.c, [&](Range run) {
+      write_patches(products, patches, of_block(run), epilogue, out, magnitudes, run.begin);
+    });
+  });
+  return is_even(magnitudes, patches.count, kOctaves);
 }
 
 bool convolve_winograd(const Image<float>& input, const Stencil& s, const Right& weights, const Epilogue& epilogue,
                        const Image<float>& out) {
   const Patches patches(input.n, s);
   const Index panels = ceil_div(out.c, weights.width), plane_size = panels * input.c * weights.width;
-  const Index filter_step = plane_size | kLanes;
-  const auto transform_filters = [&](Range rows, float* filters) {
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      const float* const from = weights.from_panel(row / input.c).from_row(row % input.c).data;
-      const Index tap_step = input.c * weights.step,
-                  width = std::min(weights.width, out.c - row / input.c * weights.width);
-      float* const to = filters + row * weights.width;
-      for (Index c = 0; c < width; c += kLanes)
-        transform<3, 6, of_filter>([&](int i) SB_LAMBDA { return load(from + i * tap_step + c); },
-                                   [&](int i, Vec value) SB_LAMBDA { store(to + i * filter_step + c, value); });
-    }
-  };
+  const Index filter_step = filter_step_of(input.c, out.c);
   // A thread transforms small filters for itself sooner than it fetches them from another core's cache.
   const bool shared = plane_size > 128 * 64;
   const Scratch<> shared_filters(shared ? kPlanes * filter_step : 0);
-  if (shared)
-    parallel_ranges(panels * input.c, 8 * plane_size, [&](Range rows) { transform_filters(rows, shared_filters); });
+  if (shared) transform_filters(weights, input.c, out.c, shared_filters);
   const Scratch<> magnitudes(patches.count);
   const Index size = plane_size > 2048 && plane_size <= 4096 && weights.width == 4 * kLanes ? 12 : 24;
   parallel_ranges(patches.count, patches.count * (plane_size + 16 * (input.c + out.c)), [&](Range mine) {
     const Planes inputs(size, input.c), products(size, out.c);
     const Scratch<> own_filters(shared ? 0 : kPlanes * filter_step);
-    if (!shared) transform_filters({0, panels * input.c}, own_filters);
+    if (!shared) transform_rows(weights, input.c, out.c, {0, panels * input.c}, own_filters);
     const float* const filters = shared ? shared_filters : own_filters;
     for_blocks(mine, size, [&](Range block) {
       read_patches<6, of_input>(input, patches, block, s.taps[0].dy, s.taps[0].dx, inputs);
@@ -219,7 +273,7 @@ bool convolve_winograd(const Image<float>& input, const Stencil& s, const Right&
     });
   });
   // Gradients are uneven by nature, and end in sums that their largest values decide.
-  return is_even(magnitudes, patches.count, s.of_gradient ? 256 : 5);
+  return is_even(magnitudes, patches.count, s.of_gradient ? 256 : kOctaves);
 }
 
 bool winograd_weight_grad(const Image<float>& input, const Stencil& s, const Image<float>& grad, float* weight_grad) {

@@ -1,0 +1,105 @@
+"""Convolution for inference on maps in bf16 or in 8-bit codes, which `ops.quantise` describes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from steelblocks.cpu import conv, native
+from steelblocks.cpu.tensors import dense, empty_image, pixel_map
+from steelblocks.ops.activation import ACTIVATION_CODES
+from steelblocks.ops.folding import Filters
+from steelblocks.ops.quantise import quantised
+from steelblocks.ops.window import Window
+
+_BFLOAT16, _VNNI, _PAIRS = 1, 2, 3  # of Product in csrc/cpu/matmul.h
+ALIGNMENT = 4  # of a dense layer's channels: the matrix kernel reads 32 bits at a time
+
+
+def has_products(dtype: torch.dtype) -> bool:
+    """True if the processor multiplies bf16, or uint8, faster than fp32."""
+    return bool(native.has_product(product=_BFLOAT16 if dtype == torch.bfloat16 else _PAIRS))
+
+
+def has_vnni() -> bool:
+    return bool(native.has_product(product=_VNNI))
+
+
+class Quantisation(NamedTuple):
+    input_encoding: Tensor | None
+    skip_encoding: Tensor | None
+    result_encoding: Tensor | None
+    scale: Tensor | None
+    use_vnni: bool
+
+
+class Prepared(NamedTuple):
+    weight: conv.Packed
+    bias: Tensor | None
+    scale: Tensor | None = None
+    use_vnni: bool = False
+
+
+def prepare(filters: Filters, in_channels: int, dtype: torch.dtype, encoding: Tensor | None) -> Prepared:
+    """For an input in `dtype`, which has zeros up to a whole number of words. A depthwise layer stays in fp32."""
+    weight, bias, scale, use_vnni = filters.weight.float(), dense(filters.bias), None, has_vnni()
+    if conv.is_depthwise(weight, in_channels):
+        return Prepared(conv.pack(weight, in_channels), bias)
+    weight = conv.in_wider_groups(weight, in_channels)
+    if padding := -in_channels % ALIGNMENT:
+        weight, in_channels = F.pad(weight, (0, 0, 0, 0, 0, padding)), in_channels + padding
+    if encoding is not None:
+        (weight, bias), scale = quantised(Filters(weight, bias), encoding, 127 if use_vnni else 64)
+    values = weight.permute(0, 2, 3, 1).to(torch.int8 if dtype == torch.uint8 else dtype).flatten()
+    words = values.view(torch.float32).view(len(weight), *weight.shape[2:], -1).permute(0, 3, 1, 2)
+    return Prepared(conv.in_panels(words, in_channels // weight.shape[1]), bias, scale, use_vnni)
+
+
+def convert(
+    x: Tensor, encoding: Tensor | None, dtype: torch.dtype, result_encoding: Tensor | None, channels: int
+) -> Tensor:
+    """Channels-last, with zeros in any further channels."""
+    is_image = channels == ALIGNMENT and x.dtype == torch.float32 and x.stride(3) == 1  # the kernel reads its planes
+    result = empty_image(len(x), channels, *x.shape[2:], dtype)
+    native.convert(
+        input=x if is_image else pixel_map(x), input_encoding=encoding, result=result, result_encoding=result_encoding
+    )
+    return result
+
+
+def convolve(
+    parts: Sequence[Tensor],
+    layer: Prepared,
+    skip: Tensor | None,
+    encodings: Sequence[Tensor | None],
+    *,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    window: Sequence[int] | None,
+    activation: str,
+    skip_first: bool,
+) -> Tensor:
+    """Without a window it is a 1×1 convolution of joined parts. The encodings are the input's, skip's and result's."""
+    result = empty_image(*shape, dtype)
+    shared = {
+        "weight": layer.weight.panels,
+        "bias": layer.bias,
+        "result": result,
+        "activation": ACTIVATION_CODES[activation],
+        "quantisation": Quantisation(*encodings, layer.scale, layer.use_vnni),
+    }
+    if window is None:
+        native.joined_conv_forward(parts=[*map(pixel_map, parts)], **shared)
+    else:
+        native.conv_forward(
+            input=pixel_map(parts[0]),
+            transformed=None,
+            skip=None if skip is None else pixel_map(skip),
+            skip_first=skip_first,
+            window=Window(*window),
+            groups=layer.weight.groups,
+            **shared,
+        )
+    return result
