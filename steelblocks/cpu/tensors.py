@@ -53,6 +53,11 @@ def pixel_map(x: Tensor) -> Tensor:
     return _copy(x, empty_image(n, channels, height, width, x.dtype))
 
 
+def readable(x: Tensor) -> Tensor:
+    """`x` in one of the dtypes that most kernels read: bf16 as it is, and any other as fp32."""
+    return x if x.dtype is torch.bfloat16 or x.dtype is torch.float32 else x.float()
+
+
 def flat(x: Tensor) -> Tensor:
     """`x` in fp32, in any layout whose last two axes flatten into one."""
     return x.float() if x.stride(2) == x.shape[3] * x.stride(3) else image(x)
@@ -69,7 +74,7 @@ def restore(result: Tensor, like: Tensor) -> Tensor:
 
 
 def _copy(source: Tensor, destination: Tensor) -> Tensor:
-    if source.dtype != torch.float32:
+    if source.dtype is not torch.float32 and source.dtype is not torch.bfloat16:
         return destination.copy_(source)
     native.reformat(source=source, destination=destination)
     return destination
