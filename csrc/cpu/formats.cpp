@@ -73,7 +73,8 @@ constexpr int pick_in_turns(int i) {
 }
 
 // An image of a few channels, in planes or with three dense ones, as pixels of four. A vector holds several pixels.
-void convert_image(const Strided<float>& in, const Map& out) {
+template <class T>
+void convert_image(const Strided<T>& in, const Map& out) {
   const Encoding four = out.encoding(0, kFew);
   Encoding codes;
   for (Index i = 0; i < kLanes; ++i)
@@ -81,18 +82,20 @@ void convert_image(const Strided<float>& in, const Map& out) {
   parallel_ranges(in.n * in.h, 2 * in.pixels(), [&](Range rows) {
     out.with_values([&](auto* values) SB_LAMBDA {
       for (Index row = rows.begin; row < rows.end; ++row) {
-        const float* const from = in.at(row / in.h, 0, row % in.h, 0);
+        const T* const from = in.at(row / in.h, 0, row % in.h, 0);
         auto* const to = values + row * in.w * kFew;
         if (in.w_step == 3) {
           for_vectors(in.w * kFew, [&](Index i, Index lanes) SB_LAMBDA {
-            const Vec pixels = shuffle<pick_pixels_of_three>(load(from + i / kFew * 3, lanes / kFew * 3), Vec{});
+            const Vec pixels =
+                shuffle<pick_pixels_of_three>(decode(from + i / kFew * 3, lanes / kFew * 3, codes), Vec{});
             encode(to + i, pixels, lanes, codes);
           });
           continue;
         }
         for_vectors(in.w, [&](Index x, Index lanes) SB_LAMBDA {
           Vec v[kFew];
-          SB_UNROLLED_FOR (Index c = 0; c < kFew; ++c) v[c] = c < in.c ? load(from + c * in.c_step + x, lanes) : Vec{};
+          SB_UNROLLED_FOR (Index c = 0; c < kFew; ++c)
+            v[c] = c < in.c ? decode(from + c * in.c_step + x, lanes, codes) : Vec{};
           SB_UNROLLED_FOR (int stage = 0; stage < 2; ++stage) {
             const Vec a = v[0], b = v[1], c = v[2], d = v[3];
             v[0] = shuffle<pick_in_turns<0>>(a, c), v[1] = shuffle<pick_in_turns<1>>(a, c);
@@ -113,9 +116,10 @@ void SB_KERNEL(convert, const Tensor& input, const Tensor& input_encoding, const
   const Shape shape = input.shape();
   const Map out(result.required(), {shape.n, result.shape().c, shape.h, shape.w}, result_encoding);
   require(out.c >= shape.c && input.count() > 0, "the result has too few channels, or the input is empty");
-  if (input.dtype == DType::kFloat32 && out.c == kFew && out.pitch() == kFew) {
-    const auto in = input.strided();
-    if (in.w_step == 1 || (in.w_step == 3 && in.c == 3 && in.c_step == 1)) return convert_image(in, out);
+  const Index* const steps = input.strides;
+  if (out.c == kFew && out.pitch() == kFew && (steps[3] == 1 || (steps[3] == 3 && shape.c == 3 && steps[1] == 1))) {
+    if (input.dtype == DType::kFloat32) return convert_image(input.strided(), out);
+    if (input.dtype == DType::kBFloat16) return convert_image(input.strided<BFloat16>(), out);
   }
   const Map in(input, shape, input_encoding);
   const Index block = std::max<Index>(16, 4096 / out.c);

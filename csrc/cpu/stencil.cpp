@@ -1,5 +1,7 @@
 #include "cpu/stencil.h"
 
+#include "cpu/pairs.h"
+
 namespace sb {
 namespace {
 
@@ -61,7 +63,8 @@ void Band::load(Range rows) {
       const Index first = (image * input_.h + y) * input_.w + first_x + before;
       const float* const from = s.source ? nullptr : input_.pixel(first);
       pad(to, before);
-      if (s.source) s.source->read({first, first + end - before}, to + before * channels, channels);
+      if (s.reads_pairs) read_pairs(*s.source, {first, first + end - before}, to + before * channels, channels);
+      else if (s.source) s.source->read({first, first + end - before}, to + before * channels, channels);
       else if (input_.pitch == channels) copy_floats(to + before * channels, from, (end - before) * channels);
       else
         for (Index x = before; x < end; ++x)
@@ -69,6 +72,22 @@ void Band::load(Range rows) {
       pad(to + end * channels, width_ - end);
     }
   }
+}
+
+// Only gradients are scattered, and they have no bias, activation or skip.
+void Epilogue::convert(const Stencil& s, const float* sums, Index pitch, Range rows, Range channels) const {
+  if (!s.scatters()) return (*converter)(sums, pitch, {rows.begin * s.width, rows.end * s.width}, channels);
+  const Map& out = converter->out;
+  const Index step = s.x_spacing * out.pitch();
+  out.with_values([&](auto* values) SB_LAMBDA {
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const Index y = row / s.height * out.h + row % s.height * s.y_spacing + s.top;
+      auto* to = values + (y * out.w + s.left) * out.pitch() + channels.begin;
+      for (Index x = 0; x < s.width; ++x, to += step, sums += pitch)
+        for_vectors(channels.size(),
+                    [&](Index c, Index lanes) SB_LAMBDA { encode(to + c, load(sums + c), lanes, Encoding{}); });
+    }
+  });
 }
 
 }  // namespace sb

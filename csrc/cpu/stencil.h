@@ -23,11 +23,13 @@ struct Stencil {
   bool of_gradient = false;
   const float* padding = nullptr;  // the words of a pixel outside the input, if they are not zeros
   const Map* source = nullptr;     // where a band gets its floats, if the input has only a shape
+  bool reads_pairs = false;        // or its words, as `read_pairs` gives them
 
   static Stencil forward(WindowAxis y, WindowAxis x, Shape output);
   // The pixels (top + i·stride, left + j·stride) of the input's gradient, for a kernel packed in reverse.
   static Stencil backward(WindowAxis y, WindowAxis x, Shape input, Index top, Index left);
 
+  bool scatters() const { return y_spacing * x_spacing > 1; }
   Index reach_y() const { return taps.back().dy - taps.front().dy + 1; }
   Index reach_x() const { return taps.back().dx - taps.front().dx + 1; }
   Index taps_across() const {
@@ -83,6 +85,8 @@ struct Epilogue {
   void expect(Prefetcher& upcoming, const Image<float>& out, Range pixels) const {
     converter ? upcoming.add(converter->out.addresses(pixels)) : upcoming.add(out, pixels);
   }
+  // Gives the converter the sums of a run of a stencil's rows, whose pixels lie `pitch` apart.
+  void convert(const Stencil&, const float* sums, Index pitch, Range rows, Range channels) const;
   // For a run of pixels from `pixel` on, and of channels from `channel` on.
   Result at(const Image<float>& out, Index pixel, Index channel = 0) const {
     if (converter) {
@@ -111,8 +115,10 @@ Algorithm convolve_dense(const Image<float>& input, const Stencil&, const Right&
 Algorithm convolve_depthwise(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&,
                              const Image<float>& out);
 Algorithm dense_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
-Algorithm depthwise_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad,
-                                float* weight_grad);
+Algorithm bfloat16_weight_grad(const Map& input, Stencil, const Map& grad, float* weight_grad);
+// A gradient that has only a shape gets its floats from `grad_source`.
+Algorithm depthwise_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad,
+                                const Map* grad_source = nullptr);
 
 // The dense functions try the rest first. These return false unless the output is narrow enough, or if it holds a NaN.
 bool convolve_narrow(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&,

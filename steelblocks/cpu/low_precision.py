@@ -14,13 +14,13 @@ from steelblocks.ops.folding import Filters
 from steelblocks.ops.quantise import quantised
 from steelblocks.ops.window import Window
 
-_BFLOAT16, _VNNI, _PAIRS = 1, 2, 3  # of Product in csrc/cpu/matmul.h
+_VNNI, _PAIRS = 2, 3  # of Product in csrc/cpu/matmul.h
 ALIGNMENT = 4  # of a dense layer's channels: the matrix kernel reads 32 bits at a time
 
 
 def has_products(dtype: torch.dtype) -> bool:
     """True if the processor multiplies bf16, or uint8, faster than fp32."""
-    return bool(native.has_product(product=_BFLOAT16 if dtype == torch.bfloat16 else _PAIRS))
+    return conv.has_bfloat16() if dtype == torch.bfloat16 else bool(native.has_product(product=_PAIRS))
 
 
 def has_vnni() -> bool:
@@ -52,8 +52,7 @@ def prepare(filters: Filters, in_channels: int, dtype: torch.dtype, encoding: Te
         weight, in_channels = F.pad(weight, (0, 0, 0, 0, 0, padding)), in_channels + padding
     if encoding is not None:
         (weight, bias), scale = quantised(Filters(weight, bias), encoding, 127 if use_vnni else 64)
-    values = weight.permute(0, 2, 3, 1).to(torch.int8 if dtype == torch.uint8 else dtype).flatten()
-    words = values.view(torch.float32).view(len(weight), *weight.shape[2:], -1).permute(0, 3, 1, 2)
+    words = conv.as_words(weight, torch.int8 if dtype == torch.uint8 else dtype)
     return Prepared(conv.in_panels(words, in_channels // weight.shape[1]), bias, scale, use_vnni)
 
 

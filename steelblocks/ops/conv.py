@@ -1,19 +1,21 @@
 """activation(convolution + bias) + skip, or with `skip_first`, activation(convolution + bias + skip).
 
-The CPU kernels take dense and depthwise weights in fp32, and other groups in inference. The Triton kernels are for
-inference, and leave a bare convolution to torch. Each back end also has `pack(weight, in_channels)`, whose result its
-`forward` reads sooner than the weight.
+The CPU kernels take dense and depthwise weights in fp32 or bf16, and other groups in inference. On the CPU an fp32
+weight and bias also serve a bf16 input, so that autocast need not copy them. The Triton kernels are for inference, and
+leave a bare convolution to torch. Each back end also has `pack(weight, in_channels)`, whose result its `forward` reads
+sooner than the weight.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from steelblocks.layout import empty_map
 from steelblocks.ops.activation import ACTIVATIONS
-from steelblocks.ops.operation import Operation, needs_grad
+from steelblocks.ops.operation import Operation, autocast, needs_grad
 from steelblocks.ops.window import output_shape
 
 
@@ -25,6 +27,8 @@ def add_epilogue(sums: Tensor, activation: str, skip: Tensor | None, skip_first:
 
 
 def convolve_by_torch(input: Tensor, weight: Tensor, bias: Tensor | None, window: Sequence[int], groups: int) -> Tensor:
+    if input.is_cpu and input.dtype is torch.bfloat16 and weight.dtype is torch.float32:
+        weight, bias = weight.bfloat16(), None if bias is None else bias.bfloat16()
     return F.conv2d(input, weight, bias, window[0:2], window[2:4], window[4:6], groups)
 
 
@@ -93,4 +97,6 @@ def conv2d(
     if activation != "none" and needs_grad(input, weight, bias, skip):
         return add_epilogue(conv2d(input, weight, bias, stride, padding, dilation, groups), activation, skip)
     window = (*stride, *padding, *dilation)
+    if input.is_cpu and input.dtype is not torch.bfloat16:
+        input = autocast(input)
     return operation(input, weight, bias, skip, window=window, groups=groups, activation=activation)[0]

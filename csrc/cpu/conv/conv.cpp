@@ -1,5 +1,6 @@
 // The entry points of convolution. Only the forward pass takes groups, other than one for each channel.
 #include "cpu/filters.h"
+#include "cpu/pairs.h"
 #include "cpu/reformat.h"
 #include "cpu/stencil.h"
 
@@ -9,6 +10,28 @@ namespace {
 bool is_depthwise(Shape input, Shape weight) {
   require(weight.c == input.c || (weight.c == 1 && weight.n == input.c), "expected dense or depthwise weights");
   return weight.c != input.c;
+}
+
+// It has only a shape, unless the map is in fp32.
+Image<float> floats_of(const Map& map) {
+  return map.dtype() == DType::kFloat32 ? map.words() : Image<float>{map, nullptr, map.c};
+}
+
+// Or else in bf16.
+bool is_in_fp32(const Tensor& map, const Tensor& other) {
+  const DType dtype = map.required().dtype;
+  require(other.required().dtype == dtype && (dtype == DType::kFloat32 || dtype == DType::kBFloat16),
+          "expected both maps in fp32, or both in bf16");
+  return dtype == DType::kFloat32;
+}
+
+// A depthwise layer computes in fp32, whatever its input is in.
+Algorithm convolve(const Map& input, Stencil stencil, const Right& weights, const Epilogue& epilogue,
+                   const Image<float>& out, bool is_depthwise) {
+  if (is_depthwise && input.dtype() != DType::kFloat32) stencil.source = &input;
+  const Image<float> words = is_depthwise ? floats_of(input) : input.words();
+  return (is_depthwise && !stencil.taps.empty() ? convolve_depthwise : convolve_dense)(words, stencil, weights,
+                                                                                       epilogue, out);
 }
 
 Index SB_KERNEL(filter_panel_width, Index filters) { return panel_width(filters); }
@@ -36,8 +59,8 @@ void SB_KERNEL(transform_winograd_filters, const Tensor& weight, const Tensor& r
   transform_filters(PackedWeights(filters.group(0)), filters.c, filters.n, to);
 }
 
-// Each map may be in fp32, bf16 or 8 bits. A dense layer's weights are in its input's format, and packed unless that is
-// fp32. A depthwise layer computes in fp32.
+// Each map may be in fp32, bf16 or 8 bits. A dense layer's weights are packed in its input's format, or else in fp32,
+// which serves bf16 too. A bf16 input then has a channel of zeros after an odd number.
 Algorithm SB_KERNEL(conv_forward, const Tensor& input, const Tensor& weight, const Tensor& transformed,
                     const Tensor& bias, const Tensor& skip, const Tensor& result, Activation activation,
                     bool skip_first, const Window& window, Index groups,
@@ -46,12 +69,14 @@ Algorithm SB_KERNEL(conv_forward, const Tensor& input, const Tensor& weight, con
   const Map in(input.required(), input.shape(), codes.input_encoding);
   const Index channels = result.shape().c;
   const bool is_depthwise = groups > 1 && groups == in.c && groups == channels;
-  const Filters filters(weight, is_depthwise ? in.c : in.words().c, channels);
+  const bool rounds = !is_depthwise && in.dtype() == DType::kBFloat16 && weight.rank == 4;
+  require(!rounds || in.c == round_up(weight.shape().c, 2) * groups, "the weights do not suit the input's channels");
+  const Filters filters(weight, is_depthwise ? in.c : rounds ? weight.shape().c * groups : in.words().c, channels);
   require(is_depthwise ? filters.is_depthwise : filters.groups == groups, "the weights have other groups");
   const WindowAxes axes(window, filters.h, filters.w);
   const Shape shape = axes.output(in, channels);
   const Product product = is_depthwise ? Product::kFloat32 : product_for(in.dtype(), quantisation);
-  require(product == Product::kFloat32 || filters.group(0).is_packed, "expected packed weights");
+  require(product == Product::kFloat32 || rounds || filters.group(0).is_packed, "expected packed weights");
   const Converter whole{Map(result, shape, codes.result_encoding),
                         Map(skip, shape, codes.skip_encoding),
                         in.dtype() == DType::kUInt8 && !is_depthwise ? codes.scale.dense(channels) : nullptr,
@@ -69,12 +94,8 @@ Algorithm SB_KERNEL(conv_forward, const Tensor& input, const Tensor& weight, con
                                   ? Epilogue{to.bias, activation, skip ? to.skip.words() : Image<float>{}, skip_first}
                                   : Epilogue{nullptr, activation, {}, skip_first, &to};
     const Image<float> out = is_fp32 ? to.out.words() : Image<float>{to.out, nullptr, to.out.c};
-    const PackedWeights weights(filters.group(group), product);
-    if (is_depthwise) {
-      if (from.dtype() == DType::kFloat32) return convolve_depthwise(from.words(), stencil, weights, epilogue, out);
-      stencil.source = &from;
-      return convolve_depthwise({from, nullptr, from.c}, stencil, weights, epilogue, out);
-    }
+    const RoundedWeights weights(filters.group(group), product);
+    if (is_depthwise) return convolve(from, stencil, weights, epilogue, out, true);
     const Image<float> words = from.words();
     if (transformed) {
       require(is_fp32 && groups == 1 && suits_transformed_filters(words, stencil, out.c), "transformed is of no use");
@@ -96,35 +117,42 @@ Algorithm SB_KERNEL(conv_forward, const Tensor& input, const Tensor& weight, con
 }
 
 // A convolution of the gradient with the reversed kernel; with a stride, one for each phase of the input's pixels.
+// Both gradients are in fp32, or in bf16, where a dense layer's has a channel of zeros after an odd number.
 Algorithm SB_KERNEL(conv_input_grad, const Tensor& grad_output, const Tensor& weight, const Tensor& grad_input,
                     const Window& window) {
-  const auto out = grad_input.image();
+  const bool is_fp32 = is_in_fp32(grad_input, grad_output);
+  const Converter converter{Map(grad_input, grad_input.shape()), {}, nullptr, nullptr, Activation::kNone, false};
+  const Image<float> out = floats_of(converter.out);
   const Flat w = weight.strided();
   const WindowAxes axes(window, w.h, w.w);
-  const auto grad = grad_output.required().image(axes.output(out, w.n));
-  const bool depthwise = is_depthwise(out, w);
+  const bool depthwise = is_depthwise(out, w), rounds = !is_fp32 && !depthwise;
+  const Map grad(grad_output, axes.output(out, round_up(w.n, rounds ? 2 : 1)));
+  const Epilogue epilogue{nullptr, Activation::kNone, {}, false, is_fp32 ? nullptr : &converter};
   const float* const last = w.at(0, 0, axes.taps() - 1);
-  const PackedWeights packed(depthwise ? Weights{last, w.n, w.n_step, 1, 0, axes.taps(), -w.step}
-                                       : Weights{last, w.c, w.c_step, w.n, w.n_step, axes.taps(), -w.step});
+  const RoundedWeights packed(depthwise ? Weights{last, w.n, w.n_step, 1, 0, axes.taps(), -w.step}
+                                        : Weights{last, w.c, w.c_step, w.n, w.n_step, axes.taps(), -w.step},
+                              rounds ? Product::kBFloat16 : Product::kFloat32);
   Algorithm algorithm = kDirect;
   for (Index top = 0; top < std::min(window.stride_y, out.h); ++top)
-    for (Index left = 0; left < std::min(window.stride_x, out.w); ++left) {
-      const Stencil stencil = Stencil::backward(axes.y, axes.x, out, top, left);
-      const auto convolve = depthwise && !stencil.taps.empty() ? convolve_depthwise : convolve_dense;
-      algorithm = convolve(grad, stencil, packed, {}, out);
-    }
+    for (Index left = 0; left < std::min(window.stride_x, out.w); ++left)
+      algorithm = convolve(grad, Stencil::backward(axes.y, axes.x, out, top, left), packed, epilogue, out, depthwise);
   return algorithm;
 }
 
 Algorithm SB_KERNEL(conv_weight_grad, const Tensor& input, const Tensor& grad_output, const Tensor& grad_weight,
                     const Window& window) {
-  const auto in = input.image();
+  const bool is_fp32 = is_in_fp32(input, grad_output);
+  const Map in(input, input.shape());
   const Flat w = grad_weight.strided();
   const WindowAxes axes(window, w.h, w.w);
-  const auto grad = grad_output.required().image(axes.output(in, w.n));
+  const Map grad(grad_output, axes.output(in, w.n));
+  Stencil stencil = Stencil::forward(axes.y, axes.x, grad);
+  if (!is_fp32) stencil.source = &in;
   const Scratch<> sums(grad_weight.count());
-  const Algorithm algorithm = (is_depthwise(in, w) ? depthwise_weight_grad : dense_weight_grad)(
-      in, Stencil::forward(axes.y, axes.x, grad), grad, sums);
+  const Algorithm algorithm = is_depthwise(in, w) ? depthwise_weight_grad(floats_of(in), stencil, floats_of(grad), sums,
+                                                                          is_fp32 ? nullptr : &grad)
+                              : is_fp32           ? dense_weight_grad(in.words(), stencil, grad.words(), sums)
+                                                  : bfloat16_weight_grad(in, stencil, grad, sums);
   parallel_ranges(ceil_div(w.n, kLanes), grad_weight.count() / 2, [&](Range run) {
     const Index first = run.begin * kLanes, count = std::min(w.n, run.end * kLanes) - first;
     reformat_block(sums + first, w.at(first, 0, 0), {axes.taps(), w.c * w.n, w.step}, {w.c, w.n, w.c_step},

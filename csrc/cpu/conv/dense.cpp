@@ -1,5 +1,6 @@
 // Dense convolution on the matmul microkernel, channels-last, with no column buffer. Threads take runs of output rows,
 // and share out the weights' panels too when there are too few rows.
+#include "cpu/pairs.h"
 #include "cpu/partial_sums.h"
 #include "cpu/pixel_blocks.h"
 #include "cpu/stencil.h"
@@ -15,7 +16,7 @@ struct Job {
   Right weights;
   Range rows, channels;
 
-  bool scatters() const { return stencil.y_spacing * stencil.x_spacing > 1; }
+  bool scatters() const { return stencil.scatters(); }
   Prefetcher after(Range band) const {
     Prefetcher upcoming;
     if (band.end == rows.end || stencil.taps.empty()) return upcoming;
@@ -49,18 +50,27 @@ void all_taps_at_once(const Job& job) {
     segments[i] = band.tap_offset(s.taps[i * run]), weight_rows[i] = s.taps[i * run].index * job.input.c;
   Right weights = job.weights;
   weights.segments = weight_rows;
+  const bool converts_later = job.scatters() && job.epilogue.converter;
+  const Index sums_pitch = padded(job.channels.size());
+  const Scratch<> sums(converts_later ? band_rows * s.width * sums_pitch : 0);
+  const bool is_listed = job.scatters() && !converts_later;
   for_blocks(job.rows, band_rows, [&](Range rows) {
     band.load(rows);
     const Index width = s.width, from_step = s.x_stride * band.pitch(), to_step = s.x_spacing * job.out.pitch;
     for (Index i = 0; i < rows.size(); ++i) {
-      const Index source = band.row_offsets()[i], target = job.scatters() ? s.row_start(job.out, rows.begin + i) : 0;
+      const Index source = band.row_offsets()[i], target = is_listed ? s.row_start(job.out, rows.begin + i) : 0;
       for (Index x = 0; x < width; ++x) from[i * width + x] = source + x * from_step;
-      if (job.scatters())
+      if (is_listed)
         for (Index x = 0; x < width; ++x) to[i * width + x] = target + x * to_step;
     }
     Prefetcher upcoming = job.after(rows);
     matmul(rows.size() * width, job.channels.size(), {band.data(), 0, 1, run * job.input.c, from, segments, taps / run},
-           weights, job.scatters() ? job.listed(to, false) : job.result(rows), &upcoming);
+           weights,
+           is_listed        ? job.listed(to, false)
+           : converts_later ? Result{sums, sums_pitch}
+                            : job.result(rows),
+           &upcoming);
+    if (converts_later) job.epilogue.convert(s, sums, sums_pitch, rows, job.channels);
   });
 }
 
@@ -123,16 +133,20 @@ Algorithm convolve_dense(const Image<float>& input, const Stencil& s, const Righ
                   weights.from_panel(mine.begin),
                   share(rows, row_parts, part / panel_parts),
                   {mine.begin * weights.width, std::min(out.c, mine.end * weights.width)}};
-    taps == 0 || (is_fp32 && taps > 1 && input.c >= 96) ? tap_by_tap(job) : all_taps_at_once(job);
+    if (taps == 0 && !is_fp32) epilogue.convert(s, Scratch<>(padded(out.c), 0.0f), 0, job.rows, job.channels);
+    else if (taps == 0 || (is_fp32 && taps > 1 && input.c >= 96)) tap_by_tap(job);
+    else all_taps_at_once(job);
   });
   return kDirect;
 }
 
+namespace {
+
 // The product of the input's transpose and the gradient, summed band by band. Threads take runs of output rows where
 // the weights are small beside the maps, and runs of the weights' rows otherwise.
-Algorithm dense_weight_grad(const Image<float>& input, const Stencil& s, const Image<float>& grad, float* weight_grad) {
-  if (suits_winograd(input, s, grad.c) && winograd_weight_grad(input, s, grad, weight_grad)) return kWinograd;
-  if (narrow_weight_grad(input, s, grad, weight_grad)) return kNarrow;
+// In bf16 both have only a shape, and the gradient's words come from `pairs`.
+void sum_bands(const Image<float>& input, const Stencil& s, const Image<float>& grad, const Map* pairs,
+               float* weight_grad) {
   const Index rows = grad.n * grad.h, depth = Index(s.taps.size()) * input.c, panel = panel_width(grad.c);
   const Index threads = threads_for(grad.pixels() * depth * ceil_div(grad.c, kLanes) / 2);
   const Index row_parts = std::clamp<Index>(grad.pixels() / (2 * grad.c), 1, std::min(rows, threads));
@@ -150,25 +164,48 @@ Algorithm dense_weight_grad(const Image<float>& input, const Stencil& s, const I
     for_blocks(share(rows, row_parts, part / depth_parts), band_rows, [&](Range run) {
       band.load(run);
       Prefetcher upcoming;
-      upcoming.add(input, s.fresh_pixels(input, {run.end, run.end + band_rows}));
-      upcoming.add(grad, {run.end * s.width, (run.end + band_rows) * s.width});
+      const auto expect = [&](const Image<float>& words, const Map* map, Range pixels) {
+        if (!map) return upcoming.add(words, pixels);
+        upcoming.add(map->addresses(pixels));
+        upcoming.add(map->addresses({pixels.begin + words.pixels(), pixels.end + words.pixels()}));
+      };
+      expect(input, s.source, s.fresh_pixels(input, {run.end, run.end + band_rows}));
+      expect(grad, pairs, {run.end * s.width, (run.end + band_rows) * s.width});
       const Index step = s.x_stride * band.pitch(), *const starts = band.row_offsets();
       const bool unbroken = starts[run.size() - 1] - starts[0] == (run.size() - 1) * s.width * step &&
                             s.taps.size() == 1 && s.y_stride == 1;
       const Left left{
           band.data(), 0, step, unbroken ? run.size() * s.width : s.width, offsets, starts, unbroken ? 1 : run.size()};
       for_blocks({0, grad.c}, panel, [&](Range columns) {
-        const float* const from = grad.pixel(run.begin * s.width) + columns.begin;
-        for (Index pixel = 0; pixel < run.size() * s.width; ++pixel)
-          for_vectors(columns.size(), [&](Index c, Index lanes) SB_LAMBDA {
-            store(packed + pixel * panel + c, load(from + pixel * grad.pitch + c, lanes));
-          });
-        matmul(mine.size(), columns.size(), left, {packed, panel, panel, 0}, {total + columns.begin, grad.c, true},
-               &upcoming);
+        if (pairs) {
+          read_pairs(pairs->channels(columns), {run.begin * s.width, run.end * s.width}, packed, panel);
+        } else {
+          const float* const from = grad.pixel(run.begin * s.width) + columns.begin;
+          for (Index pixel = 0; pixel < run.size() * s.width; ++pixel)
+            for_vectors(columns.size(), [&](Index c, Index lanes) SB_LAMBDA {
+              store(packed + pixel * panel + c, load(from + pixel * grad.pitch + c, lanes));
+            });
+        }
+        const Right right{packed, panel, panel, 0, nullptr, pairs ? Product::kBFloat16 : Product::kFloat32};
+        matmul(mine.size(), columns.size(), left, right, {total + columns.begin, grad.c, true}, &upcoming);
       });
     });
   });
   sums.add_up();
+}
+
+}  // namespace
+
+Algorithm dense_weight_grad(const Image<float>& input, const Stencil& s, const Image<float>& grad, float* weight_grad) {
+  if (suits_winograd(input, s, grad.c) && winograd_weight_grad(input, s, grad, weight_grad)) return kWinograd;
+  if (narrow_weight_grad(input, s, grad, weight_grad)) return kNarrow;
+  sum_bands(input, s, grad, nullptr, weight_grad);
+  return kDirect;
+}
+
+Algorithm bfloat16_weight_grad(const Map& input, Stencil s, const Map& grad, float* weight_grad) {
+  s.source = &input, s.reads_pairs = true;
+  sum_bands(in_pairs(input), s, in_pairs(grad), &grad, weight_grad);
   return kDirect;
 }
 

@@ -76,7 +76,7 @@ Algorithm convolve_depthwise(const Image<float>& input, const Stencil& s, const 
         float* const to = epilogue.converter ? sums : out.data + s.row_start(out, row);
         if (taps == 9) filter_row<9>(from, from_step, offsets, 9, filters, epilogue.bias, to, to_step, width, out.c);
         else filter_row<0>(from, from_step, offsets, taps, filters, epilogue.bias, to, to_step, width, out.c);
-        if (epilogue.converter) (*epilogue.converter)(sums, to_step, {row * width, (row + 1) * width}, {0, out.c});
+        if (epilogue.converter) epilogue.convert(s, sums, to_step, {row, row + 1}, {0, out.c});
         else finish(0, width, out.c, epilogue.at(out, row * width));
       }
     });
@@ -85,7 +85,7 @@ Algorithm convolve_depthwise(const Image<float>& input, const Stencil& s, const 
 }
 
 Algorithm depthwise_weight_grad(const Image<float>& input, const Stencil& s, const Image<float>& grad,
-                                float* weight_grad) {
+                                float* weight_grad, const Map* grad_source) {
   constexpr int kTaps = 9;
   const Index taps = Index(s.taps.size()), rows = grad.n * grad.h,
               parts = std::min(rows, threads_for(work_of(input, s)));
@@ -94,8 +94,11 @@ Algorithm depthwise_weight_grad(const Image<float>& input, const Stencil& s, con
     const Index most = std::min(ceil_div(rows, parts), band_rows(s, input.c));
     Band band(input, s, most);
     const Index step = s.x_stride * band.pitch();
+    const Scratch<> widened(grad_source ? most * s.width * grad.pitch : 0);
     for_blocks(share(rows, parts, part), most, [&](Range run) {
       band.load(run);
+      if (grad_source) grad_source->read({run.begin * s.width, run.end * s.width}, widened, grad.pitch);
+      const float* const grads = grad_source ? widened : grad.pixel(run.begin * s.width);
       for_blocks({0, taps}, kTaps, [&](Range some) SB_LAMBDA {
         const float* origins[kTaps];
         for (int t = 0; t < kTaps; ++t)
@@ -103,7 +106,7 @@ Algorithm depthwise_weight_grad(const Image<float>& input, const Stencil& s, con
         for (Index row = run.begin; row < run.end; ++row)
           for_vectors(input.c, [&](Index c, Index lanes) SB_LAMBDA {
             Vec sums[kTaps] = {};
-            const float* g = grad.pixel(row * s.width) + c;
+            const float* g = grads + (row - run.begin) * s.width * grad.pitch + c;
             for (Index x = 0, at = band.row_offsets()[row - run.begin] + c; x < s.width;
                  ++x, at += step, g += grad.pitch) {
               keep_in_register(at);
