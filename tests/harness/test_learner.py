@@ -123,3 +123,13 @@ def test_graphs_sum_the_same_gradients_as_eager_launches_without_waiting(name):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert learner.steps == 1
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+def test_precision_sets_the_maps_dtype_but_not_the_losss_or_the_weights(precision, dtype):
+    model, seen = Tiny(), []
+    learner = Learner(model, Recipe(precision=precision), 100, Processes(torch.device("cpu")))
+    model.register_forward_hook(lambda module, inputs, maps: seen.extend(level.dtype for level in maps))
+    assert learner.learn(0, batch()).dtype == torch.float32
+    assert seen == [dtype] * 3
+    assert {x.dtype for x in (*model.parameters(), *learner.gradients)} == {torch.float32}

@@ -65,6 +65,8 @@ class Learner:
     ) -> None:
         self.recipe, self.per_epoch, self.processes = recipe, per_epoch, processes
         device, on_gpu = processes.device, processes.device.type == "cuda"
+        if on_gpu and recipe.precision != "fp32":
+            raise ValueError(f"precision {recipe.precision} is for the CPU; a GPU trains under fp16 autocast")
         self.model = model.to(device).train()
         if on_gpu:
             self.model.to(memory_format=torch.channels_last)
@@ -90,7 +92,8 @@ class Learner:
         """Takes a run's `number`-th batch. Gives this process's share of the loss terms."""
         device = self.processes.device
         images = _padded(self.model, to_input(batch.pixels, self.model.in_channels, device))
-        maps = self.forward(images)
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.recipe.precision == "bf16"):
+            maps = self.forward(images)
         if len(images) > len(batch.pixels):
             maps = [level[:1] for level in maps]
         terms = detection_loss(maps, batch.boxes.to(device, non_blocking=True), self.processes.add_up)

@@ -38,6 +38,9 @@ class Recipe:
     schedule: str = _setting("cosine", "how the rate falls to a hundredth", choices=("cosine", "linear"))
     warmup_epochs: int = _setting(3, "epochs in which the rate rises from 0")
     step_images: int = _setting(64, "gradients are summed over about this many images for each step", 1)
+    precision: str = _setting(
+        "fp32", "of a CPU's forward and backward passes; a GPU's are in fp16", choices=("fp32", "bf16")
+    )
     patience: int = _setting(100, "stop after this many epochs without a better mAP50-95; 0 never stops")
     validate_every: int = _setting(1, "epochs from one validation and checkpoint to the next", 1)
     mosaic: float = _setting(0.5, "probability of joining four images", 0, 1)
