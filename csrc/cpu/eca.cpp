@@ -3,6 +3,7 @@
 #include "cpu/eca.h"
 
 #include "cpu/activation.h"
+#include "cpu/bfloat16.h"
 #include "cpu/partial_sums.h"
 
 namespace sb {
@@ -31,9 +32,10 @@ struct Blocks : Shape {
   const Index area = h * w, length = channels_last ? 256 : 4096, runs = ceil_div(area, length);
   const Index planes = channels_last ? 1 : c;
 
-  float* data(const Tensor& map) const {
-    if (!channels_last) return map.dense(pixels() * c);
-    const Image<float> image = map.image(*this);
+  template <class T>
+  T* data(const Tensor& map) const {
+    if (!channels_last) return map.required().dense<T>(pixels() * c);
+    const Image<T> image = map.required().image<T>(*this);
     require(image.pitch == c, "expected a dense map");
     return image.data;
   }
@@ -52,8 +54,8 @@ struct Blocks : Shape {
 };
 
 // Σ a, or Σ a·b, over `count` vectors `step` apart, on four chains of additions.
-template <bool Product>
-SB_INLINE Vec sum_vectors(const float* a, const float* b, Index at, Index count, Index step, Index lanes) {
+template <bool Product, class T>
+SB_INLINE Vec sum_vectors(const T* a, const T* b, Index at, Index count, Index step, Index lanes) {
   const auto term = [&](Index i) SB_LAMBDA {
     const Vec value = load(a + at + i * step, lanes);
     return Product ? value * load(b + at + i * step, lanes) : value;
@@ -67,8 +69,8 @@ SB_INLINE Vec sum_vectors(const float* a, const float* b, Index at, Index count,
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-template <bool Product>
-void sum_channels(const Blocks& blocks, const float* a, const float* b, double factor, float* totals) {
+template <bool Product, class T>
+void sum_channels(const Blocks& blocks, const T* a, const T* b, double factor, float* totals) {
   const Index channels = blocks.c;
   const Scratch<> sums(blocks.n * blocks.runs * channels);
   blocks.for_each([&](Index n, Index channel, Index run, Index at, Index count) {
@@ -87,7 +89,8 @@ void sum_channels(const Blocks& blocks, const float* a, const float* b, double f
     add_parts(sums + n * blocks.runs * channels, blocks.runs, channels, factor, totals + n * channels);
 }
 
-void scale_channels(const Blocks& blocks, const float* from, const float* scales, const float* offsets, float* to) {
+template <class T>
+void scale_channels(const Blocks& blocks, const T* from, const float* scales, const float* offsets, T* to) {
   blocks.for_each([=, channels = blocks.c](Index n, Index channel, Index, Index at, Index count) {
     const float *const scale = scales + n * channels, *const offset = offsets + n * channels;
     if (blocks.channels_last) {
@@ -105,30 +108,40 @@ void scale_channels(const Blocks& blocks, const float* from, const float* scales
 // `pooled`, 2×N×C, receives the means and the gates.
 void SB_KERNEL(eca_forward, const Tensor& input, const Tensor& weight, bool channels_last, const Tensor& result,
                const Tensor& pooled) {
-  const Blocks blocks{input.shape(), channels_last};
-  const Index count = blocks.n * blocks.c;
-  const float *const x = blocks.data(input), *const weights = weight.required().dense(weight.count());
-  float *const means = pooled.required().dense(2 * count), *const gates = means + count;
-  sum_channels<false>(blocks, x, nullptr, 1.0 / double(blocks.area), means);
-  for (Index at = 0; at < count; at += blocks.c)
-    channel_gates(means + at, blocks.c, weights, weight.count(), gates + at);
-  scale_channels(blocks, x, gates, Scratch<>(count, 0.0f), blocks.data(result.required()));
+  with_type_of(input, [&](auto type) {
+    using T = decltype(type);
+    const Blocks blocks{input.shape(), channels_last};
+    const Index count = blocks.n * blocks.c;
+    const T* const x = blocks.data<T>(input);
+    const float* const weights = weight.required().dense(weight.count());
+    float *const means = pooled.required().dense(2 * count), *const gates = means + count;
+    sum_channels<false, T>(blocks, x, nullptr, 1.0 / double(blocks.area), means);
+    for (Index at = 0; at < count; at += blocks.c)
+      channel_gates(means + at, blocks.c, weights, weight.count(), gates + at);
+    scale_channels(blocks, x, gates, Scratch<>(count, 0.0f), blocks.data<T>(result));
+  });
 }
 
 // sums, N×C, receives Σ input·grad_output.
 void SB_KERNEL(eca_gate_sums, const Tensor& input, const Tensor& grad_output, bool channels_last, const Tensor& sums) {
-  const Blocks blocks{input.shape(), channels_last};
-  sum_channels<true>(blocks, blocks.data(input), blocks.data(grad_output.required()), 1,
-                     sums.required().dense(blocks.n * blocks.c));
+  with_type_of(input, [&](auto type) {
+    using T = decltype(type);
+    const Blocks blocks{input.shape(), channels_last};
+    sum_channels<true>(blocks, blocks.data<T>(input), blocks.data<T>(grad_output), 1,
+                       sums.required().dense(blocks.n * blocks.c));
+  });
 }
 
 // grad_input = grad_output·gates + offsets.
 void SB_KERNEL(eca_input_grad, const Tensor& grad_output, const Tensor& gates, const Tensor& offsets,
                bool channels_last, const Tensor& grad_input) {
-  const Blocks blocks{grad_output.shape(), channels_last};
-  const Index count = blocks.n * blocks.c;
-  scale_channels(blocks, blocks.data(grad_output), gates.required().dense(count), offsets.required().dense(count),
-                 blocks.data(grad_input.required()));
+  with_type_of(grad_output, [&](auto type) {
+    using T = decltype(type);
+    const Blocks blocks{grad_output.shape(), channels_last};
+    const Index count = blocks.n * blocks.c;
+    scale_channels(blocks, blocks.data<T>(grad_output), gates.required().dense(count), offsets.required().dense(count),
+                   blocks.data<T>(grad_input));
+  });
 }
 
 }  // namespace

@@ -12,7 +12,8 @@ from steelblocks.layout import is_channels_last, memory_format
 
 
 def _as(x: Tensor, like: Tensor) -> Tensor:
-    return x.float().contiguous(memory_format=memory_format(like))
+    dtype = like.dtype if like.dtype is torch.bfloat16 else torch.float32
+    return x.to(dtype).contiguous(memory_format=memory_format(like))
 
 
 def through_gates(grad_gates: Tensor, pooled: Tensor, weight: Tensor, area: int) -> tuple[Tensor, Tensor]:

@@ -58,6 +58,11 @@ def readable(x: Tensor) -> Tensor:
     return x if x.dtype is torch.bfloat16 or x.dtype is torch.float32 else x.float()
 
 
+def readable_image(x: Tensor, like: Tensor | None = None) -> Tensor:
+    """`x` channels-last, and readable or else in the dtype of `like`."""
+    return pixel_map(readable(x) if like is None else x if x.dtype is like.dtype else x.to(like.dtype))
+
+
 def flat(x: Tensor) -> Tensor:
     """`x` in fp32, in any layout whose last two axes flatten into one."""
     return x.float() if x.stride(2) == x.shape[3] * x.stride(3) else image(x)

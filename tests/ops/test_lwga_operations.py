@@ -42,9 +42,30 @@ def test_layouts(build, layout):
 
 
 @each_operation
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 1e-3), (torch.bfloat16, 8e-3)])
-def test_half_precision(build, dtype, tolerance):
-    check(*build((2, 8, 7, 5), dtype=dtype), tolerance=tolerance)
+def test_float16(build):
+    check(*build((2, 8, 7, 5), dtype=torch.float16), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [((2, 8, 7, 5), "contiguous"), ((3, 20, 19, 23), "sliced"), ((1, 72, 9, 7), "channels_last")],
+    ids=str,
+)
+def test_bfloat16(instruction_set, name, shape, layout):
+    """One rounding of each result, unless a network also rounds the operands of up to four products in a row."""
+    roundings = 4 if name in ("gate", "mlp") else 1.01
+    check(*BUILDERS[name](shape, dtype=torch.bfloat16, layout=layout), tolerance=roundings * 2**-8, layout=layout)
+
+
+@each_operation
+def test_bfloat16_maps_are_not_copied(build):
+    call, *tensors = build((2, 8, 30, 30), dtype=torch.bfloat16)
+    result = call(*tensors)
+    grad = torch.ones_like(result)
+    with torch.profiler.profile() as profile:
+        torch.autograd.grad(call(*tensors), [x for x in tensors if x is not None and x.requires_grad], grad)
+    assert "aten::_to_copy" not in {event.name for event in profile.events()}
 
 
 @pytest.mark.parametrize("build", [strips_call, pool_call, unpool_call, blend_call])
@@ -65,6 +86,14 @@ def test_mlp_with_its_outer_norm_and_skip(instruction_set, batch):
     with torch.no_grad():
         assert call.operation.backend(*tensors, **call.options) == "cpu"
         assert_all_close([call(*tensors)], [call(*widened(*tensors))])
+
+
+@pytest.mark.parametrize("skip_dtype", [torch.bfloat16, torch.float32])
+@torch.no_grad()
+def test_mlp_with_a_skip_in_bfloat16(instruction_set, skip_dtype):
+    call, *tensors = mlp_call((2, 12, 11, 13), "skip", False, dtype=torch.bfloat16)
+    tensors[-5] = tensors[-5].to(skip_dtype)
+    assert_all_close([call(*tensors)], [call(*widened(*tensors))], 2 * 2**-8)
 
 
 @pytest.mark.parametrize(("ending", "shape"), [("gate", (1, 4, 700, 660)), ("none", (1, 4, 500, 460))])

@@ -12,7 +12,7 @@
 #include <cmath>
 
 #include "cpu/activation.h"
-#include "cpu/parallel.h"
+#include "cpu/bfloat16.h"
 
 namespace sb {
 namespace {
@@ -21,14 +21,21 @@ constexpr int kWidth = 4;
 template <bool Sharp>
 constexpr float kScale = Sharp ? 0.5f : 0.5f * kLog2E;
 
+// One head's channels at one pixel.
+template <class T>
+SB_INLINE void read_head(const T* from, float* to) {
+  SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) to[d] = to_float(from[d]);
+}
+
+template <class T>
 struct Heads {
-  Image<float> qkv;
+  Image<T> qkv;
   Shape output;
   Index per_image, count, length, vectors;
   float* saved;  // for each head, `length` of each output channel and then of the logarithm of the denominator
 
   Heads(const Tensor& input, const Tensor& kept)
-      : qkv(input.image()),
+      : qkv(input.image<T>()),
         output{qkv.n, qkv.c / 3, qkv.h, qkv.w},
         per_image(output.c / kWidth),
         count(qkv.n * per_image),
@@ -39,7 +46,7 @@ struct Heads {
   }
 
   // A head's channels at a position, in a map's first, second or third group of `output.c` channels.
-  float* at(const Image<float>& map, Index head, Index position, Index group = 0) const {
+  T* at(const Image<T>& map, Index head, Index position, Index group = 0) const {
     return map.pixel(head / per_image * length + position) + group * output.c + head % per_image * kWidth;
   }
   float* saved_row(Index head, Index row) const { return saved + (head * (kWidth + 1) + row) * length; }
@@ -47,10 +54,11 @@ struct Heads {
   // False if no logit can pass ±32 in base 2, by the Cauchy-Schwarz inequality, and no value can overflow the sums.
   bool is_sharp(Index head) const {
     float squares[3] = {};  // the largest squared length of a query, a key and a value
-    const float* pixel = at(qkv, head, 0);
+    const T* pixel = at(qkv, head, 0);
     for (Index j = 0; j < length; ++j, pixel += qkv.pitch)
       SB_UNROLLED_FOR (int group = 0; group < 3; ++group) {
-        const float* const x = pixel + group * output.c;
+        float x[kWidth];
+        read_head(pixel + group * output.c, x);
         squares[group] = std::max(squares[group], x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3]);
       }
     return !(kScale<false> * std::sqrt(squares[0] * squares[1]) <= 32 && squares[2] < INFINITY);
@@ -58,26 +66,30 @@ struct Heads {
 };
 
 // Between `lanes` pixels' four channels and a vector for each channel.
-SB_INLINE void read_planar(const float* from, Index pitch, Index lanes, Vec* to) {
-  float planes[kWidth][kLanes] = {};
+template <class T>
+SB_INLINE void read_planar(const T* from, Index pitch, Index lanes, Vec* to) {
+  T planes[kWidth][kLanes] = {};
   for (Index i = 0; i < lanes; ++i)
     SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) planes[d][i] = from[i * pitch + d];
   SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) to[d] = load(planes[d]);
 }
 
-SB_INLINE void write_planar(const Vec* from, float* to, Index pitch, Index lanes) {
-  float planes[kWidth][kLanes];
+template <class T>
+SB_INLINE void write_planar(const Vec* from, T* to, Index pitch, Index lanes) {
+  T planes[kWidth][kLanes];
   SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) store(planes[d], from[d]);
   for (Index i = 0; i < lanes; ++i)
     SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) to[i * pitch + d] = planes[d][i];
 }
 
-SB_INLINE Vec add_products(Vec total, const Vec* a, const float* b) {
-  SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) total += a[d] * b[d];
+template <class T>
+SB_INLINE Vec add_products(Vec total, const Vec* a, const T* b) {
+  SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) total += a[d] * to_float(b[d]);
   return total;
 }
 
-Vec largest_logit(const Vec* queries, const float* key, Index pitch, Index length) {
+template <class T>
+Vec largest_logit(const Vec* queries, const T* key, Index pitch, Index length) {
   const Vec q[kWidth] = {queries[0], queries[1], queries[2], queries[3]};
   Vec largest = splat(-INFINITY);
   for (; length; --length, key += pitch) largest = at_least(largest, add_products(Vec{}, q, key));
@@ -118,30 +130,33 @@ __attribute__((noinline)) Vec attend(const Vec* queries, const float* entries, I
 }
 
 void SB_KERNEL(attention_forward, const Tensor& qkv, const Tensor& result, const Tensor& saved) {
-  const Heads heads(qkv, saved);
-  const Image<float> out = result.required().image(heads.output);
-  const Index length = heads.length, pitch = heads.qkv.pitch;
-  parallel_ranges(heads.count * heads.vectors, heads.count * heads.vectors * length * 16, [&](Range tasks) {
-    const Scratch<> entries(2 * kWidth * length);
-    bool sharp = false;
-    for (Index task = tasks.begin; task < tasks.end; ++task) {
-      const Index head = task / heads.vectors, first = task % heads.vectors * kLanes,
-                  lanes = std::min(kLanes, length - first);
-      if (task == tasks.begin || first == 0) {
-        sharp = heads.is_sharp(head);
-        const float* key = heads.at(heads.qkv, head, 0, 1);
-        for (Index j = 0; j < length; ++j, key += pitch) {
-          std::memcpy(entries + 2 * kWidth * j, key, kWidth * sizeof(float));
-          std::memcpy(entries + 2 * kWidth * j + kWidth, key + heads.output.c, kWidth * sizeof(float));
+  with_type_of(qkv, [&](auto type) {
+    using T = decltype(type);
+    const Heads<T> heads(qkv, saved);
+    const Image<T> out = result.required().image<T>(heads.output);
+    const Index length = heads.length, pitch = heads.qkv.pitch;
+    parallel_ranges(heads.count * heads.vectors, heads.count * heads.vectors * length * 16, [&](Range tasks) {
+      const Scratch<> entries(2 * kWidth * length);
+      bool sharp = false;
+      for (Index task = tasks.begin; task < tasks.end; ++task) {
+        const Index head = task / heads.vectors, first = task % heads.vectors * kLanes,
+                    lanes = std::min(kLanes, length - first);
+        if (task == tasks.begin || first == 0) {
+          sharp = heads.is_sharp(head);
+          const T* key = heads.at(heads.qkv, head, 0, 1);
+          for (Index j = 0; j < length; ++j, key += pitch) {
+            read_head(key, entries + 2 * kWidth * j);
+            read_head(key + heads.output.c, entries + 2 * kWidth * j + kWidth);
+          }
         }
+        Vec queries[kWidth], mixed[kWidth];
+        read_planar(heads.at(heads.qkv, head, first), pitch, lanes, queries);
+        const Vec total = (sharp ? attend<true> : attend<false>)(queries, entries, length, mixed);
+        for (int d = 0; d < kWidth; ++d) store(heads.saved_row(head, d) + first, mixed[d], lanes);
+        write_planar(mixed, heads.at(out, head, first), out.pitch, lanes);
+        for (Index i = 0; i < lanes; ++i) heads.saved_row(head, kWidth)[first + i] = std::log2(total[i]);
       }
-      Vec queries[kWidth], mixed[kWidth];
-      read_planar(heads.at(heads.qkv, head, first), pitch, lanes, queries);
-      const Vec total = (sharp ? attend<true> : attend<false>)(queries, entries, length, mixed);
-      for (int d = 0; d < kWidth; ++d) store(heads.saved_row(head, d) + first, mixed[d], lanes);
-      write_planar(mixed, heads.at(out, head, first), out.pitch, lanes);
-      for (Index i = 0; i < lanes; ++i) heads.saved_row(head, kWidth)[first + i] = std::log2(total[i]);
-    }
+    });
   });
 }
 
@@ -151,11 +166,10 @@ struct Queries {
 };
 
 // For each key it sweeps the queries, whose gradients it keeps in the cache.
-template <bool Sharp>
-void backward_head(const Heads& heads, Index head, const Image<float>& grad, const Image<float>& out,
-                   Queries* queries) {
+template <bool Sharp, class T>
+void backward_head(const Heads<T>& heads, Index head, const Image<T>& grad, const Image<T>& out, Queries* queries) {
   const Index length = heads.length, vectors = heads.vectors;
-  const float* from = heads.at(heads.qkv, head, 0, 1);
+  const T* from = heads.at(heads.qkv, head, 0, 1);
   for_vectors(length, [&](Index first, Index lanes) {
     Queries& q = queries[first / kLanes] = Queries();
     read_planar(heads.at(heads.qkv, head, first), heads.qkv.pitch, lanes, q.scaled);
@@ -165,10 +179,10 @@ void backward_head(const Heads& heads, Index head, const Image<float>& grad, con
       q.scaled[d] *= kScale<Sharp>, q.expected += q.grad_output[d] * load(heads.saved_row(head, d) + first, lanes);
     if (Sharp) q.largest = largest_logit(q.scaled, from, heads.qkv.pitch, length);
   });
-  float* to = heads.at(out, head, 0, 1);
+  T* to = heads.at(out, head, 0, 1);
   for (Index j = 0; j < length; ++j, from += heads.qkv.pitch, to += out.pitch) {
     float key[kWidth], value[kWidth];
-    std::copy_n(from, kWidth, key), std::copy_n(from + heads.output.c, kWidth, value);
+    read_head(from, key), read_head(from + heads.output.c, value);
     Vec grad_key[kWidth] = {}, grad_value[kWidth] = {};
     for (Queries *q = queries, *const end = q + vectors; q != end; ++q) {
       const Vec weight = weight_of<Sharp>(q->scaled, key, q->largest, q->minus_log_total);
@@ -180,8 +194,10 @@ void backward_head(const Heads& heads, Index head, const Image<float>& grad, con
         q->grad[d] += grad_logit * key[d];
       }
     }
-    SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d)
-      to[d] = sum_lanes(grad_key[d]) * (0.5f / kScale<Sharp>), to[heads.output.c + d] = sum_lanes(grad_value[d]);
+    SB_UNROLLED_FOR (int d = 0; d < kWidth; ++d) {
+      put(to + d, sum_lanes(grad_key[d]) * (0.5f / kScale<Sharp>));
+      put(to + heads.output.c + d, sum_lanes(grad_value[d]));
+    }
   }
   for_vectors(length, [&](Index first, Index lanes) {
     Queries& q = queries[first / kLanes];
@@ -193,12 +209,15 @@ void backward_head(const Heads& heads, Index head, const Image<float>& grad, con
 // A thread takes whole heads.
 void SB_KERNEL(attention_backward, const Tensor& qkv, const Tensor& saved, const Tensor& grad_output,
                const Tensor& grad_qkv) {
-  const Heads heads(qkv, saved);
-  const Image<float> grad = grad_output.required().image(heads.output), out = grad_qkv.required().image(heads.qkv);
-  parallel_ranges(heads.count, heads.count * heads.vectors * heads.length * 32, [&](Range mine) {
-    const Scratch<Queries> queries(heads.vectors);
-    for (Index head = mine.begin; head < mine.end; ++head)
-      (heads.is_sharp(head) ? backward_head<true> : backward_head<false>)(heads, head, grad, out, queries);
+  with_type_of(qkv, [&](auto type) {
+    using T = decltype(type);
+    const Heads<T> heads(qkv, saved);
+    const Image<T> grad = grad_output.required().image<T>(heads.output), out = grad_qkv.required().image<T>(heads.qkv);
+    parallel_ranges(heads.count, heads.count * heads.vectors * heads.length * 32, [&](Range mine) {
+      const Scratch<Queries> queries(heads.vectors);
+      for (Index head = mine.begin; head < mine.end; ++head)
+        (heads.is_sharp(head) ? backward_head<true, T> : backward_head<false, T>)(heads, head, grad, out, queries);
+    });
   });
 }
 

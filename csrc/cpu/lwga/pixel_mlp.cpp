@@ -3,11 +3,12 @@
 // With given statistics, forward is one pass whose hidden values never leave the cache. The batch's statistics take a
 // pass before it. Backward is a pass for the norm's sums and the second weight's gradient, then a pass for the rest.
 // Between two passes the hidden map stays in scratch memory if it fits, and is computed again if it does not.
+// Tiles are in fp32. If the parts are in bf16, and the processor can multiply that, each product rounds its operands.
 #include <cmath>
 
-#include "cpu/matmul.h"
 #include "cpu/partial_sums.h"
 #include "cpu/pixel_blocks.h"
+#include "cpu/rounded_products.h"
 #include "cpu/statistics.h"
 
 namespace sb {
@@ -32,41 +33,42 @@ struct Gradients {
 // A packed right operand with its memory. Nothing is packed unless it is `wanted`.
 struct Packed {
   Scratch<> memory;
-  Right right;
-  Packed(const Weights& weights, bool wanted = true)
-      : memory(wanted ? weights.packed_size() : 0), right(wanted ? pack(weights, memory) : Right{}) {}
+  Right right{};
+  Packed(const Weights& weights, Product product, bool wanted = true) : memory(wanted ? weights.packed_size() : 0) {
+    if (wanted) right = pack_rounded(weights, product, memory);
+  }
 };
 
 // Rows that are an odd number of cache lines apart, so that a column of them does not crowd into a few cache sets.
 struct Tile : Block {
   Scratch<> memory;
-  Tile(Index rows, Index columns) : Block{nullptr, round_up(columns, 16) | 16}, memory(rows * pitch) { data = memory; }
+  Tile(Index rows, Index columns) : Block{nullptr, spread_pitch(columns)}, memory(rows * pitch) { data = memory; }
 };
 
 void multiply(Index rows, Index columns, Block left, Index depth, const Packed& right, Block to,
               bool accumulate = false) {
-  matmul(rows, columns, {left.data, left.pitch, 1, depth}, right.right, {to.data, to.pitch, accumulate});
+  multiply_rounded(rows, columns, left, depth, right.right, {to.data, to.pitch, accumulate});
 }
-
-// total += leftᵀ · right, over `depth` pixels.
-void add_outer(Index rows, Index columns, Block left, Block right, Index depth, float* total) {
-  matmul(rows, columns, {left.data, 1, left.pitch, depth}, Right::row_major(right.data, right.pitch, columns),
-         {total, columns, true});
-}
-
-Block block_of(const Image<float>& map, Range pixels) { return {map.pixel(pixels.begin), map.pitch}; }
 
 // Copies pixels into a tile from `column` on. A ragged vector is stored whole, so parts go in from left to right.
-void copy_in(const Image<float>& map, Range pixels, Block to, Index column = 0) {
-  const Block from = block_of(map, pixels);
-  const Index channels = map.c;
-  for (Index r = 0; r < pixels.size(); ++r)
-    for_vectors(channels, [&](Index c, Index lanes) SB_LAMBDA {
-      __builtin_prefetch(from.row(r + pixels.size()) + c, 0, 2);
-      const Vec value = load(from.row(r) + c, lanes);
-      if (column % kLanes) store(to.row(r) + column + c, value, lanes);
-      else store(to.row(r) + column + c, value);
-    });
+void copy_in(const Map& map, Range pixels, Block to, Index column = 0) {
+  const Index channels = map.c, pitch = map.pitch(), count = pixels.size();
+  map.with_values([&](const auto* from) SB_LAMBDA {
+    from += pixels.begin * pitch;
+    for (Index r = 0; r < count; ++r, from += pitch)
+      for_vectors(channels, [&](Index c, Index lanes) SB_LAMBDA {
+        __builtin_prefetch(from + count * pitch + c, 0, 2);
+        const Vec value = decode(from + c, lanes, Encoding{});
+        if (column % kLanes) store(to.row(r) + column + c, value, lanes);
+        else store(to.row(r) + column + c, value);
+      });
+  });
+}
+
+// The tensor as a map in fp32 or bf16.
+Map float_map(const Tensor& tensor, Shape shape) {
+  require(tensor.required().dtype != DType::kUInt8, "a map has the wrong dtype");
+  return {tensor, shape};
 }
 
 // A BatchNorm as shift + scale·(value - mean), padded to whole vectors.
@@ -98,7 +100,8 @@ struct Norm {
 };
 
 struct Mlp {
-  std::vector<Image<float>> parts;
+  std::vector<Map> parts;
+  Product product;
   Index hidden, tile, threads;
   Shape shape;
   const float *expand, *reduce;
@@ -106,7 +109,8 @@ struct Mlp {
   Mlp(const std::vector<Tensor>& maps, const Network& network) : hidden(network.expand.shape().n) {
     require(!maps.empty(), "expected at least one part");
     shape = maps[0].shape();
-    for (const Tensor& map : maps) parts.push_back(map.required().image(shape));
+    for (const Tensor& map : maps) parts.push_back(float_map(map, shape));
+    product = rounded_product(maps[0]);
     shape.c *= Index(parts.size());
     require(shape.c > 0 && shape.pixels() > 0 && hidden > 0 && hidden % 16 == 0,
             "expected a map with elements, and a hidden width that is a multiple of 16");
@@ -146,10 +150,10 @@ void SB_KERNEL(pixel_mlp_forward, const std::vector<Tensor>& parts, const Networ
   const Mlp mlp(parts, network);
   const Tensor &mean = network.norm.mean, &variance = network.norm.variance;
   const Index channels = mlp.shape.c, hidden = mlp.hidden;
-  const Image<float> out = result.required().image(mlp.shape),
-                     skip = residual ? residual->skip.required().image(mlp.shape) : Image<float>{};
+  const PixelMap out(result.required(), mlp.shape),
+      skip = residual ? PixelMap(residual->skip.required(), mlp.shape) : PixelMap();
   float* const used = statistics.required().dense(2 * hidden);
-  const Packed expand(mlp.into_hidden(true)), reduce(mlp.out_of_hidden(true));
+  const Packed expand(mlp.into_hidden(true), mlp.product), reduce(mlp.out_of_hidden(true), mlp.product);
   const Index run = mean ? mlp.tile : std::max<Index>(1, 65536 / (hidden * mlp.tile)) * mlp.tile;
   const HiddenMap values(mlp, !mean && mlp.shape.pixels() * hidden <= kMostKept, run);
 
@@ -176,9 +180,11 @@ void SB_KERNEL(pixel_mlp_forward, const std::vector<Tensor>& parts, const Networ
   const auto sweep = [&](const Norm* out_norm) {
     parallel_parts(mlp.threads, [&](Index thread) {
       const Tile x(mlp.tile, channels), active(mlp.tile, hidden);
+      const Scratch<> results(mlp.tile * channels);
       for_blocks(mlp.share_of(thread), mlp.tile, [&](Range pixels) {
         const Index rows = pixels.size();
-        const Block a = active, in = x, h = values.kept ? values.at(thread, pixels) : a, z = block_of(out, pixels);
+        const Block a = active, in = x, h = values.kept ? values.at(thread, pixels) : a,
+                    z = out.target(pixels, results);
         if (!values.kept || gated) mlp.gather(pixels, in);
         if (!values.kept) multiply(rows, hidden, in, channels, expand, h);
         norm.apply(h, rows, hidden, [=](Index r, Index c, Index, Vec value) SB_LAMBDA {
@@ -192,11 +198,12 @@ void SB_KERNEL(pixel_mlp_forward, const std::vector<Tensor>& parts, const Networ
               store(z.row(r) + c, load(in.row(r) + c, lanes) * (1.0f + sigmoid(load(z.row(r) + c, lanes))), lanes);
           });
         } else if (out_norm) {
-          const Block added = block_of(skip, pixels);
+          const Block added = skip.read(pixels, in.data);
           out_norm->apply(z, rows, channels, [=](Index r, Index c, Index lanes, Vec value) SB_LAMBDA {
             store(z.row(r) + c, value + load(added.row(r) + c, lanes), lanes);
           });
         }
+        out.write(pixels, results);
       });
     });
   };
@@ -210,12 +217,14 @@ void SB_KERNEL(pixel_mlp_backward, const std::vector<Tensor>& parts, const Netwo
                const Tensor& statistics, const Tensor& grad_output, const Gradients& grads) {
   const Mlp mlp(parts, network);
   const Index channels = mlp.shape.c, hidden = mlp.hidden;
-  const Image<float> grad = grad_output.required().image(mlp.shape), grad_x = grads.input.image(mlp.shape);
+  const Map grad = float_map(grad_output, mlp.shape);
+  const PixelMap grad_x(grads.input, mlp.shape);
   const float* const used = statistics.required().dense(2 * hidden);
   float* const parameters = grads.norm.required().dense(2 * hidden);
   const Norm norm(hidden, network.norm, used, used + hidden);
-  const Packed expand(mlp.into_hidden(true)), reduce(mlp.out_of_hidden(true), gated);
-  const Packed reduce_back(mlp.into_hidden(false)), expand_back(mlp.out_of_hidden(false), bool(grad_x));
+  const Packed expand(mlp.into_hidden(true), mlp.product), reduce(mlp.out_of_hidden(true), mlp.product, gated);
+  const Packed reduce_back(mlp.into_hidden(false), mlp.product),
+      expand_back(mlp.out_of_hidden(false), mlp.product, bool(grad_x));
   const PartialSums expand_sums(grads.expand.dense(hidden * channels), hidden * channels, mlp.threads);
   const PartialSums reduce_sums(grads.reduce.dense(hidden * channels), hidden * channels, mlp.threads);
   const Scratch<double> sums(mlp.threads * 2 * hidden, 0.0);
@@ -226,7 +235,7 @@ void SB_KERNEL(pixel_mlp_backward, const std::vector<Tensor>& parts, const Netwo
   // gradient of z in `dz`, and the gate's direct term in the input's gradient.
   const auto recompute = [&](Index thread, Range pixels, Block x, Block a, Block dz) {
     const Index rows = pixels.size();
-    const Block h = values.at(thread, pixels), g = grad_normed.at(thread, pixels), grad_block = block_of(grad, pixels);
+    const Block h = values.at(thread, pixels), g = grad_normed.at(thread, pixels);
     multiply(rows, hidden, x, channels, expand, h);
     if (!gated) {
       copy_in(grad, pixels, dz);
@@ -236,8 +245,10 @@ void SB_KERNEL(pixel_mlp_backward, const std::vector<Tensor>& parts, const Netwo
         store(a.row(r) + c, value);
       });
     }
-    const Tile derivative_tile(rows, hidden);
-    const Block derivatives = derivative_tile, direct = grad_x ? block_of(grad_x, pixels) : Block{};
+    const Tile derivative_tile(rows, hidden), grad_tile(rows, channels);
+    const Scratch<> direct_terms(rows * channels);
+    copy_in(grad, pixels, grad_tile);
+    const Block derivatives = derivative_tile, grad_block = grad_tile, direct = grad_x.target(pixels, direct_terms);
     norm.apply(h, rows, hidden, [=](Index r, Index c, Index, Vec value) SB_LAMBDA {
       store(derivatives.row(r) + c, derivative<Activation::kGelu>(value, value));
       store(a.row(r) + c, value);
@@ -250,6 +261,7 @@ void SB_KERNEL(pixel_mlp_backward, const std::vector<Tensor>& parts, const Netwo
         if (direct.data) store(direct.row(r) + c, grad_out + grad_out * gate, lanes);
       }
     });
+    grad_x.write(pixels, direct_terms);
     multiply(rows, hidden, dz, channels, reduce_back, g);
     for (Index r = 0; r < rows; ++r)
       for (Index c = 0; c < hidden; c += kLanes) store(g.row(r) + c, load(g.row(r) + c) * load(derivatives.row(r) + c));
@@ -271,7 +283,8 @@ void SB_KERNEL(pixel_mlp_backward, const std::vector<Tensor>& parts, const Netwo
               add_wide(sums + (2 * thread + 1) * hidden + c, sum_grad);
         }
       });
-      if (grads.reduce) add_outer(channels, hidden, dz, a, pixels.size(), reduce_sums.of(thread));
+      if (grads.reduce)
+        add_outer(channels, hidden, dz, a, pixels.size(), mlp.product, {reduce_sums.of(thread), hidden});
     });
   });
   reduce_sums.add_up();
@@ -304,8 +317,11 @@ void SB_KERNEL(pixel_mlp_backward, const std::vector<Tensor>& parts, const Netwo
               load(mean_products + c) * (load(h.row(r) + c) - load(means + c)) + load(mean_grads + c);
           store(dh.row(r) + c, load(scales + c) * load(g.row(r) + c) - batch_term);
         }
-      if (grads.expand) add_outer(hidden, channels, dh, x, rows, expand_sums.of(thread));
-      if (grad_x) multiply(rows, channels, dh, hidden, expand_back, block_of(grad_x, pixels), gated);
+      if (grads.expand) add_outer(hidden, channels, dh, x, rows, mlp.product, {expand_sums.of(thread), channels});
+      if (!grad_x) return;
+      multiply(rows, channels, dh, hidden, expand_back,
+               gated ? grad_x.read(pixels, dz.data) : grad_x.target(pixels, dz.data), gated);
+      grad_x.write(pixels, dz.data);
     });
   });
   expand_sums.add_up();

@@ -2,9 +2,10 @@
 //
 // Pooling and blurring are one pass that writes only the coarse map. The four strips merge into one sparse depthwise
 // stencil. Backward finds the maxima again and gathers, so no two threads write to one pixel.
+// The coarse maps are in fp32, and the others all in fp32 or all in bf16.
 #include <cmath>
 
-#include "cpu/pixel_blocks.h"
+#include "cpu/bfloat16.h"
 #include "cpu/stencil.h"
 
 namespace sb {
@@ -12,6 +13,14 @@ namespace {
 
 constexpr float kBlur[] = {0.125f, 0.375f, 0.375f, 0.125f};
 constexpr Index kStrips = 4, kStripWeights = 33, kReach = 6;
+
+// A row of a map.
+template <class T>
+struct Line {
+  T* data;
+  Index pitch;
+  T* pixel(Index index) const { return data + index * pitch; }
+};
 
 Shape coarse_shape(Shape x) {
   require(x.c > 0 && x.pixels() > 0, "the map is empty");
@@ -79,7 +88,8 @@ struct Strips {
   }
 };
 
-void pool_and_blur(const Image<float> x, const Image<float> out) {
+template <class T>
+void pool_and_blur(const Image<T> x, const Image<float> out) {
   parallel_ranges(out.n * out.h, x.pixels() * ceil_div(x.c, kLanes) * 16, [=](Range rows) {
     const Scratch<Vec> memory(x.w);
     Vec* const line = memory;
@@ -87,9 +97,8 @@ void pool_and_blur(const Image<float> x, const Image<float> out) {
       for_vectors(x.c, [&](Index c, Index lanes) SB_LAMBDA {
         for (Index k = 0; k < 4; ++k) {
           const Index image = row / out.h, y = blur_source(row % out.h, k, x.h);
-          const float *const above = x.at(image, std::max<Index>(y - 1, 0), 0) + c,
-                             *const middle = x.at(image, y, 0) + c,
-                             *const below = x.at(image, std::min(y + 1, x.h - 1), 0) + c;
+          const T *const above = x.at(image, std::max<Index>(y - 1, 0), 0) + c, *const middle = x.at(image, y, 0) + c,
+                         *const below = x.at(image, std::min(y + 1, x.h - 1), 0) + c;
           const auto column = [&](Index i) SB_LAMBDA {
             const Index at = i * x.pitch;
             return larger(larger(load(above + at, lanes), load(middle + at, lanes)), load(below + at, lanes));
@@ -111,48 +120,54 @@ void pool_and_blur(const Image<float> x, const Image<float> out) {
 }
 
 void SB_KERNEL(strip_filter, const Tensor& input, const Tensor& strips, const Tensor& blurred, const Tensor& filtered) {
-  const Image<float> x = input.image(), coarse = blurred.required().image(coarse_shape(x));
-  pool_and_blur(x, coarse);
+  const Image<float> coarse = blurred.required().image(coarse_shape(input.shape()));
+  with_type_of(input, [&](auto type) { pool_and_blur(input.image<decltype(type)>(), coarse); });
   Strips(coarse).apply(strips, false, coarse, filtered.required().image(coarse));
 }
 
 void SB_KERNEL(apply_coarse_gate, const Tensor& input, const Tensor& gate, const Tensor& result) {
-  const Image<float> x = input.image(), coarse = gate.required().image(coarse_shape(x)),
-                     out = result.required().image(x);
-  const Resize resize(x.w, coarse.w);
-  const Index* const columns = resize;
-  parallel_ranges(x.n * x.h, x.pixels() * ceil_div(x.c, kLanes) * 8, [=](Range rows) {
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      const Block from{x.pixel(row * x.w), x.pitch}, to{out.pixel(row * x.w), out.pitch};
-      const Block gates{coarse.at(row / x.h, row % x.h * coarse.h / x.h, 0), coarse.pitch};
-      for_vectors(x.c, [&, width = x.w](Index c, Index lanes) SB_LAMBDA {
-        for (Index i = 0; i < width; ++i)
-          store(to.row(i) + c, load(from.row(i) + c, lanes) * load(gates.row(columns[i]) + c, lanes), lanes);
-      });
-    }
+  with_type_of(input, [&](auto type) {
+    using T = decltype(type);
+    const Image<T> x = input.image<T>(), out = result.required().image<T>(x);
+    const Image<float> coarse = gate.required().image(coarse_shape(x));
+    const Resize resize(x.w, coarse.w);
+    const Index* const columns = resize;
+    parallel_ranges(x.n * x.h, x.pixels() * ceil_div(x.c, kLanes) * 8, [=](Range rows) {
+      for (Index row = rows.begin; row < rows.end; ++row) {
+        const Line<T> from{x.pixel(row * x.w), x.pitch}, to{out.pixel(row * x.w), out.pitch};
+        const Line<float> gates{coarse.at(row / x.h, row % x.h * coarse.h / x.h, 0), coarse.pitch};
+        for_vectors(x.c, [&, width = x.w](Index c, Index lanes) SB_LAMBDA {
+          for (Index i = 0; i < width; ++i)
+            store(to.pixel(i) + c, load(from.pixel(i) + c, lanes) * load(gates.pixel(columns[i]) + c, lanes), lanes);
+        });
+      }
+    });
   });
 }
 
 void SB_KERNEL(coarse_gate_grad, const Tensor& input, const Tensor& grad_output, const Tensor& grad_gate) {
-  const Image<float> x = input.image(), grad = grad_output.required().image(x),
-                     out = grad_gate.required().image(coarse_shape(x));
-  const Resize resize(x.w, out.w);
-  const Index* const columns = resize;
-  parallel_ranges(out.n * out.h, x.pixels() * ceil_div(x.c, kLanes) * 8, [=](Range rows) {
-    const Index vectors = ceil_div(x.c, kLanes);
-    const Scratch<Vec> line(out.w * vectors);
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      const Index image = row / out.h, i = row % out.h;
-      std::fill_n(line.data(), out.w * vectors, Vec{});
-      for (Index y = ceil_div(i * x.h, out.h); y < ceil_div((i + 1) * x.h, out.h); ++y)
-        for (Index j = 0; j < x.w; ++j)
-          for_vectors(x.c, [&](Index c, Index lanes) SB_LAMBDA {
-            line[columns[j] * vectors + c / kLanes] +=
-                load(x.at(image, y, j) + c, lanes) * load(grad.at(image, y, j) + c, lanes);
-          });
-      for (Index j = 0; j < out.w; ++j)
-        copy_floats(out.pixel(row * out.w + j), reinterpret_cast<const float*>(line + j * vectors), x.c);
-    }
+  with_type_of(input, [&](auto type) {
+    using T = decltype(type);
+    const Image<T> x = input.image<T>(), grad = grad_output.required().image<T>(x);
+    const Image<float> out = grad_gate.required().image(coarse_shape(x));
+    const Resize resize(x.w, out.w);
+    const Index* const columns = resize;
+    parallel_ranges(out.n * out.h, x.pixels() * ceil_div(x.c, kLanes) * 8, [=](Range rows) {
+      const Index vectors = ceil_div(x.c, kLanes);
+      const Scratch<Vec> line(out.w * vectors);
+      for (Index row = rows.begin; row < rows.end; ++row) {
+        const Index image = row / out.h, i = row % out.h;
+        std::fill_n(line.data(), out.w * vectors, Vec{});
+        for (Index y = ceil_div(i * x.h, out.h); y < ceil_div((i + 1) * x.h, out.h); ++y)
+          for (Index j = 0; j < x.w; ++j)
+            for_vectors(x.c, [&](Index c, Index lanes) SB_LAMBDA {
+              line[columns[j] * vectors + c / kLanes] +=
+                  load(x.at(image, y, j) + c, lanes) * load(grad.at(image, y, j) + c, lanes);
+            });
+        for (Index j = 0; j < out.w; ++j)
+          copy_floats(out.pixel(row * out.w + j), reinterpret_cast<const float*>(line + j * vectors), x.c);
+      }
+    });
   });
 }
 
@@ -164,8 +179,9 @@ SB_INLINE Vec routed(const Vec* value, const Vec* grad, Index step) {
 }
 
 // A 3×3 maximum is a maximum along rows and then along columns, so its gradient goes back one axis at a time.
-void input_grad(const Image<float> x, const Image<float> gate, const Image<float> grad, const Image<float> grad_blurred,
-                const Image<float> out) {
+template <class T>
+void input_grad(const Image<T> x, const Image<float> gate, const Image<T> grad, const Image<float> grad_blurred,
+                const Image<T> out) {
   constexpr Index kBand = 16;
   const Index bands = ceil_div(x.h, kBand), vectors = ceil_div(x.c, kLanes), width = x.w, wide = width + 4;
   const Resize columns(width, gate.w);
@@ -187,8 +203,8 @@ void input_grad(const Image<float> x, const Image<float> gate, const Image<float
           std::fill_n(maximum, width, splat(-INFINITY)), std::fill_n(pooled, width, Vec{});
           continue;
         }
-        const Block from{x.at(image, y, 0) + c, x.pitch};
-        for (Index j = 0; j < width; ++j) value[j] = load(from.row(j), lanes);
+        const Line<T> from{x.at(image, y, 0) + c, x.pitch};
+        for (Index j = 0; j < width; ++j) value[j] = load(from.pixel(j), lanes);
         const Readers rows = Readers::of(y, x.h);
         for (Index j = 0; j < gate.w; ++j)
           coarse_line[j] = rows.weight[0] * load(grad_blurred.at(image, rows.index[0], j) + c, lanes) +
@@ -201,12 +217,12 @@ void input_grad(const Image<float> x, const Image<float> gate, const Image<float
       }
       for (Index y = top; y < bottom; ++y) {
         const Index at = (y - top + 2) * wide + 2;
-        const Block grad_output{grad.at(image, y, 0) + c, grad.pitch}, to{out.at(image, y, 0) + c, out.pitch};
-        const Block gates{gate.at(image, y * gate.h / x.h, 0) + c, gate.pitch};
+        const Line<T> grad_output{grad.at(image, y, 0) + c, grad.pitch}, to{out.at(image, y, 0) + c, out.pitch};
+        const Line<float> gates{gate.at(image, y * gate.h / x.h, 0) + c, gate.pitch};
         for (Index j = 0; j < width; ++j) line[j + 2] = routed(row_maxima + at + j, pooled_grads + at + j, wide);
         for (Index j = 0; j < width; ++j) {
-          const Vec direct = load(grad_output.row(j), lanes) * load(gates.row(columns[j]), lanes);
-          store(to.row(j), direct + routed(values + at + j, line + j + 2, 1), lanes);
+          const Vec direct = load(grad_output.pixel(j), lanes) * load(gates.pixel(columns[j]), lanes);
+          store(to.pixel(j), direct + routed(values + at + j, line + j + 2, 1), lanes);
         }
       }
     }
@@ -217,8 +233,8 @@ void input_grad(const Image<float> x, const Image<float> gate, const Image<float
 void SB_KERNEL(strip_gate_backward, const Tensor& input, const Tensor& strips, const Tensor& blurred,
                const Tensor& gate, const Tensor& grad_filtered, const Tensor& grad_output, const Tensor& grad_input,
                const Tensor& grad_strips) {
-  const Image<float> x = input.image(), coarse = blurred.required().image(coarse_shape(x));
-  const Image<float> grad = grad_filtered.required().image(coarse);
+  const Shape x = input.shape();
+  const Image<float> coarse = blurred.required().image(coarse_shape(x)), grad = grad_filtered.required().image(coarse);
   const Strips merged(coarse);
   if (float* to = grad_strips.dense(x.c * kStrips * kStripWeights)) {
     const Scratch<> sums(merged.taps() * x.c);
@@ -230,7 +246,11 @@ void SB_KERNEL(strip_gate_backward, const Tensor& input, const Tensor& strips, c
   const Scratch<> memory(coarse.pixels() * x.c);
   const Image<float> grad_blurred{coarse, memory, x.c};
   merged.apply(strips, true, grad, grad_blurred);
-  input_grad(x, gate.required().image(coarse), grad_output.required().image(x), grad_blurred, grad_input.image(x));
+  with_type_of(input, [&](auto type) {
+    using T = decltype(type);
+    input_grad(input.image<T>(), gate.required().image(coarse), grad_output.required().image<T>(x), grad_blurred,
+               grad_input.image<T>(x));
+  });
 }
 
 }  // namespace

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from steelblocks.cpu import native
 from steelblocks.cpu.norm_act import BatchNorm
-from steelblocks.cpu.tensors import dense, empty, empty_image, image, restore
+from steelblocks.cpu.tensors import dense, empty, empty_image, pixel_map, readable_image, restore
 from steelblocks.ops.lwga.pixel_mlp import Layers, parts_and_layers
 
 
@@ -37,16 +37,17 @@ def _residual(layers: Layers, eps: float) -> Residual | None:
         return None
     mean, variance = dense(layers.out_mean), dense(layers.out_variance)
     return Residual(
-        image(layers.skip), BatchNorm(dense(layers.out_weight), dense(layers.out_bias), mean, variance, eps)
+        pixel_map(layers.skip), BatchNorm(dense(layers.out_weight), dense(layers.out_bias), mean, variance, eps)
     )
 
 
 def forward(*tensors: Any, eps: float, out_eps: float, gated: bool) -> list[Tensor]:
     parts, layers = parts_and_layers(tensors)
     n, channels, height, width = parts[0].shape
-    result, statistics = empty_image(n, channels * len(parts), height, width), empty(2, layers.weight.shape[0])
+    result = empty_image(n, channels * len(parts), height, width, parts[0].dtype)
+    statistics = empty(2, layers.weight.shape[0])
     native.pixel_mlp_forward(
-        parts=[*map(image, parts)],
+        parts=[*map(readable_image, parts)],
         network=_network(layers, eps),
         gated=gated,
         residual=_residual(layers, out_eps),
@@ -70,17 +71,17 @@ def backward(
     n, channels, height, width = grad.shape
     (statistics,) = extras
     grads = Gradients(
-        input=empty_image(n, channels, height, width) if any(parts_needed) else None,
+        input=empty_image(n, channels, height, width, parts[0].dtype) if any(parts_needed) else None,
         expand=empty(*layers.expand.shape) if needed.expand else None,
         norm=empty(*statistics.shape),
         reduce=empty(*layers.reduce.shape) if needed.reduce else None,
     )
     native.pixel_mlp_backward(
-        parts=[*map(image, parts)],
+        parts=[*map(readable_image, parts)],
         network=_network(layers, eps),
         gated=gated,
         statistics=statistics,
-        grad_output=image(grad),
+        grad_output=readable_image(grad),
         grads=grads,
     )
     grad_parts = [None] * len(parts) if grads.input is None else grads.input.chunk(len(parts), 1)

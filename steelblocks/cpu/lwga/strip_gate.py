@@ -5,16 +5,16 @@ import torch
 from torch import Tensor
 
 from steelblocks.cpu import native, norm_act
-from steelblocks.cpu.tensors import dense, empty, empty_image, image, restore
+from steelblocks.cpu.tensors import dense, empty, empty_image, readable_image, restore
 from steelblocks.ops.lwga.strip_gate import empty_coarse
 
 
 def forward(x: Tensor, strips: Tensor, *norm: Any, eps: float) -> list[Tensor]:
     n, channels, height, width = x.shape
-    pixels, blurred, filtered = image(x), empty_coarse(x), empty_coarse(x)
+    pixels, blurred, filtered = readable_image(x), empty_coarse(x), empty_coarse(x)
     native.strip_filter(input=pixels, strips=dense(strips), blurred=blurred, filtered=filtered)
     gate, statistics = norm_act.forward(filtered, *norm, None, eps=[eps], activation="sigmoid")
-    result = empty_image(n, channels, height, width)
+    result = empty_image(n, channels, height, width, pixels.dtype)
     native.apply_coarse_gate(input=pixels, gate=gate, result=result)
     return [restore(result, x), statistics, blurred, filtered, gate]
 
@@ -25,12 +25,13 @@ def backward(
     n, channels, height, width = x.shape
     statistics, blurred, filtered, gate = extras
     needs_x, needs_strips, *needs_norm = needs
-    x, grad, grad_gate = image(x), image(grad), torch.empty_like(gate)
+    x = readable_image(x)
+    grad, grad_gate = readable_image(grad, x), torch.empty_like(gate)
     native.coarse_gate_grad(input=x, grad_output=grad, grad_gate=grad_gate)
     grad_filtered, *norm_grads, _ = norm_act.backward(
         grad_gate, [statistics], [True, *needs_norm, False], filtered, *norm, None, eps=[eps], activation="sigmoid"
     )
-    grad_x = empty_image(n, channels, height, width) if needs_x else None
+    grad_x = empty_image(n, channels, height, width, x.dtype) if needs_x else None
     grad_strips = empty(*strips.shape) if needs_strips else None
     native.strip_gate_backward(
         input=x,
