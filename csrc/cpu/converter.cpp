@@ -3,18 +3,57 @@
 namespace sb {
 namespace {
 
-// Within 2e-4, which a result of 8 or 16 bits cannot show, in two thirds of the instructions.
+// Rows that go through each stage together. One vector's chain of instructions is too long to overlap with the next's.
+constexpr int kRows = 4;
+using Rows = Vec[kRows];
+
+// SiLU's sigmoid is within 5e-4 for 8 bits and 1e-4 for 16, which such a result cannot show, in half the instructions.
 template <Activation A, class T>
-SB_INLINE Vec activate_for(Vec x) {
+SB_INLINE void activate_rows(Rows& x) {
 #ifdef __AVX512DQ__
   if constexpr (A == Activation::kSilu && !std::is_same_v<T, float>) {
-    const Vec t = _mm512_maskz_max_ps(0xffff, splat(-100), x * -kLog2E), f = _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF);
-    const Vec power =
-        _mm512_maskz_scalef_ps(0xffff, ((0.0780245f * f + 0.2260672f) * f + 0.6958335f) * f + 0.9999252f, t);
-    return x * Vec(_mm512_maskz_rcp14_ps(0xffff, power + 1.0f));
+    Rows t, f;
+    SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) t[r] = x[r] * -kLog2E;
+    SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) f[r] = _mm512_reduce_ps(t[r], _MM_FROUND_TO_NEG_INF);
+    SB_UNROLLED_FOR (int r = 0; r < kRows; ++r)
+      f[r] = sizeof(T) == 1 ? (0.3371894f * f[r] + 0.6576363f) * f[r] + 1.0017248f
+                            : ((0.0780245f * f[r] + 0.2260672f) * f[r] + 0.6958335f) * f[r] + 0.9999252f;
+    SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) f[r] = Vec(_mm512_maskz_scalef_ps(0xffff, f[r], t[r])) + 1.0f;
+    SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) f[r] = _mm512_maskz_rcp14_ps(0xffff, f[r]);
+    SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] *= f[r];
+    return;
   }
 #endif
-  return activate<A>(x);
+  SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] = activate<A>(x[r]);
+}
+
+constexpr int pick_row_by_row(int i) { return i % (kLanes / kRows) * kRows + i / (kLanes / kRows); }
+
+// The first `count` rows, `step` apart. Packing four rows' codes at once saturates them for nothing.
+template <class T>
+SB_INLINE void encode_rows(T* to, Index step, Index count, const Rows& x, Index lanes, const Encoding& codes) {
+#if defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+  if constexpr (sizeof(T) == 1)
+    if (count == kRows && lanes == kLanes) {
+      const auto code = [&](int r) SB_LAMBDA { return at_most(x[r] * codes.inverse_step + codes.zero, splat(255)); };
+#ifdef __AVX512BW__
+      const auto whole = [&](int r) SB_LAMBDA { return _mm512_maskz_cvtps_epi32(0xffff, code(r)); };
+      const __m512i mixed =
+          _mm512_packus_epi16(_mm512_packs_epi32(whole(0), whole(1)), _mm512_packs_epi32(whole(2), whole(3)));
+#else
+      const auto whole = [&](int r) SB_LAMBDA { return _mm256_cvtps_epi32(code(r)); };
+      const __m256i mixed =
+          _mm256_packus_epi16(_mm256_packs_epi32(whole(0), whole(1)), _mm256_packs_epi32(whole(2), whole(3)));
+#endif
+      const Vec bytes = shuffle<pick_row_by_row>(Vec(mixed), Vec(mixed));
+      if (step == kLanes) return void(std::memcpy(to, &bytes, sizeof bytes));
+      SB_UNROLLED_FOR (int r = 0; r < kRows; ++r)
+        std::memcpy(to + r * step, reinterpret_cast<const char*>(&bytes) + r * kLanes, kLanes);
+      return;
+    }
+#endif
+  SB_UNROLLED_FOR (int r = 0; r < kRows; ++r)
+    if (r < count) encode(to + r * step, x[r], lanes, codes);
 }
 
 // The skip comes in floats, in rows as far apart as the sums'.
@@ -22,24 +61,34 @@ template <Activation A, class T>
 __attribute__((noinline)) void convert_sums(const Converter& c, T* values, const float* sums, const float* skip,
                                             Index pitch, Range pixels, Range channels) {
   const Index step = c.out.pitch(), count = pixels.size();
+  const bool is_integer = c.scale, skip_first = skip && c.skip_first, skip_last = skip && !c.skip_first;
   for_vectors(channels.size(), [&](Index i, Index lanes) SB_LAMBDA {
     const Index channel = channels.begin + i;
     const Vec bias = c.bias ? load(c.bias + channel, lanes) : Vec{};
+    const Vec scale = is_integer ? load(c.scale + channel, lanes) : Vec{};
     const Encoding codes = c.out.encoding(channel, lanes);
-    const auto for_rows = [&](auto scaled) SB_LAMBDA {
-      const auto each = [&](auto finish) SB_LAMBDA {
-        T* to = values + pixels.begin * step + channel;
-        for (Index at = i; at < count * pitch; at += pitch, to += step)
-          encode(to, finish(scaled(load(sums + at)), at), lanes, codes);
-      };
-      if (!skip) each([&](Vec x, Index) SB_LAMBDA { return activate_for<A, T>(x); });
-      else if (c.skip_first)
-        each([&](Vec x, Index at) SB_LAMBDA { return activate_for<A, T>(x + load(skip + at, lanes)); });
-      else each([&](Vec x, Index at) SB_LAMBDA { return activate_for<A, T>(x) + load(skip + at, lanes); });
+    const auto convert = [&](Index first, Index rows) SB_LAMBDA {
+      const auto row = [&](const float* from, int r)
+                           SB_LAMBDA { return load(from + (first + std::min<Index>(r, rows - 1)) * pitch + i); };
+      Rows x;
+      if (is_integer) {
+        SB_UNROLLED_FOR (int r = 0; r < kRows; ++r)
+          x[r] = __builtin_convertvector(IntVec(row(sums, r)), Vec) * scale + bias;
+      } else {
+        SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] = row(sums, r) + bias;
+      }
+      if (skip_first) {
+        SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] += row(skip, r);
+      }
+      activate_rows<A, T>(x);
+      if (skip_last) {
+        SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] += row(skip, r);
+      }
+      encode_rows(values + (pixels.begin + first) * step + channel, step, rows, x, lanes, codes);
     };
-    if (!c.scale) return for_rows([&](Vec sum) SB_LAMBDA { return sum + bias; });
-    const Vec scale = load(c.scale + channel, lanes);
-    for_rows([&](Vec sum) SB_LAMBDA { return __builtin_convertvector(IntVec(sum), Vec) * scale + bias; });
+    Index first = 0;
+    for (; first + kRows <= count; first += kRows) convert(first, kRows);
+    if (first < count) convert(first, count - first);
   });
 }
 
@@ -54,6 +103,7 @@ void Converter::operator()(const float* sums, Index pitch, Range pixels, Range r
   };
   if (!skip) return with_skip(nullptr);
   const Scratch<> floats(pixels.size() * pitch);
+  if (run.size() % kLanes) zero_floats(floats, pixels.size() * pitch);
   skip.channels(run).read(pixels, floats, pitch);
   with_skip(floats);
 }

@@ -165,11 +165,12 @@ void matmul(Index rows, Index columns, const Left& left, const Right& right, con
   for (Index column = 0; column < columns; column += right.width, panel = panel.from_panel(1)) {
     const Index width = std::min(right.width, columns - column);
     const PanelFunction multiply = panel_function(right.product, width);
-    const Index block = kRowMultiple * (width <= kLanes ? 4 : width <= 2 * kLanes && result.converter ? 2 : 1);
     if (result.converter) {
-      Vec tile[kRowMultiple * std::max<Index>(4, kPanelVectors)];
+      constexpr Index kTileRows = 8 * kRowMultiple;  // of one vector each
+      Vec tile[kTileRows];
       float* const sums = reinterpret_cast<float*>(tile);
       const Index pitch = padded(width), channel = result.channel + column;
+      const Index block = kTileRows * kLanes / pitch / kRowMultiple * kRowMultiple;
       for_blocks({0, rows}, block, [&](Range run) {
         multiply(run, pitch, left, panel, {sums - run.begin * pitch, pitch}, upcoming);
         (*result.converter)(sums, pitch, {result.pixel + run.begin, result.pixel + run.end},
@@ -177,6 +178,7 @@ void matmul(Index rows, Index columns, const Left& left, const Right& right, con
       });
       continue;
     }
+    const Index block = kRowMultiple * (width <= kLanes ? 4 : 1);
     Result part = result;
     part.data += column;
     if (part.bias) part.bias += column;

@@ -77,6 +77,7 @@ class Snapshot:
 
     def __init__(self, module: nn.Module, runs_hooks: bool) -> None:
         self._seen: dict[Any, Any] = {}
+        self._empty: list[dict[Any, Any]] = []
         self._dicts: list[dict[Any, Any]] = []
         self._dict_versions: list[int] = []
         self._dict_values: list[tuple[Any, ...]] = []
@@ -105,6 +106,9 @@ class Snapshot:
         return table
 
     def _add_dict(self, table: dict[Any, Any]) -> tuple[Any, ...]:
+        if not table:  # as most of a module's are
+            self._empty.append(table)
+            return ()
         self._dicts.append(table)
         self._dict_versions.append(_torch.dict_version(table))
         self._dict_values.append(values := tuple(dict.values(table)))
@@ -197,6 +201,8 @@ class Snapshot:
             self._digest.add(x)
 
     def holds(self) -> bool:
+        if any(self._empty):
+            return False
         if (versions := list(map(_torch.dict_version, self._dicts))) != self._dict_versions:
             for table, old, new, values in zip(
                 self._dicts, self._dict_versions, versions, self._dict_values, strict=True
