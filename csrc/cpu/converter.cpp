@@ -7,7 +7,7 @@ namespace {
 constexpr int kRows = 4;
 using Rows = Vec[kRows];
 
-// SiLU's sigmoid is within 5e-4 for 8 bits and 1e-4 for 16, which such a result cannot show, in half the instructions.
+// SiLU's sigmoid is within 2e-4, which a result of 8 or 16 bits cannot show, in half the instructions.
 template <Activation A, class T>
 SB_INLINE void activate_rows(Rows& x) {
 #ifdef __AVX512DQ__
@@ -16,8 +16,7 @@ SB_INLINE void activate_rows(Rows& x) {
     SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) t[r] = x[r] * -kLog2E;
     SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) f[r] = _mm512_reduce_ps(t[r], _MM_FROUND_TO_NEG_INF);
     SB_UNROLLED_FOR (int r = 0; r < kRows; ++r)
-      f[r] = sizeof(T) == 1 ? (0.3371894f * f[r] + 0.6576363f) * f[r] + 1.0017248f
-                            : ((0.0780245f * f[r] + 0.2260672f) * f[r] + 0.6958335f) * f[r] + 0.9999252f;
+      f[r] = ((0.0780245f * f[r] + 0.2260672f) * f[r] + 0.6958335f) * f[r] + 0.9999252f;
     SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) f[r] = Vec(_mm512_maskz_scalef_ps(0xffff, f[r], t[r])) + 1.0f;
     SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) f[r] = _mm512_maskz_rcp14_ps(0xffff, f[r]);
     SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] *= f[r];

@@ -130,12 +130,48 @@ class _Lowering:
             node.args = name, [input, offset, weight, *rest], options
 
 
+def _cpu_matrices(*nodes: Node, ranks: Sequence[int]) -> Any:
+    """The CPU's module for these operands, or None unless it takes them all."""
+    for value in map(value_of, nodes):
+        if value.dtype != torch.float32 or len(value.shape) not in ranks or not value.shape.numel():
+            return None
+    return "cpu" in backends.candidates(backends.choice.name, value.device.type, "matrices") and backends.kernels_of(
+        "cpu", "matrices"
+    )
+
+
+def _product(node: Any) -> None:
+    if kernels := _cpu_matrices(*node.args, ranks=(2, 3, 4)):
+        become(node, kernels.product, *node.args, value_of(node).shape)
+
+
+def _attention(node: Node) -> None:
+    named = arguments_of(node)
+    maps = named["query"], named["key"], named["value"]
+    scale = value_of(maps[0]).shape[-1] ** -0.5 if named["scale"] is None else named["scale"]
+    is_simple = named["attn_mask"] is None and not named["is_causal"] and scale > 0
+    if is_simple and len({value_of(x).shape[:2] for x in maps}) == 1 and (kernels := _cpu_matrices(*maps, ranks=[4])):
+        become(node, kernels.attention, *maps, float(scale))
+
+
+def _concatenation(node: Node) -> None:
+    named = arguments_of(node)
+    if joins.is_join(node):
+        node.meta["reason"] = joins.obstacle(node)
+    elif kernels := _cpu_matrices(*named["tensors"], ranks=[3]):
+        become(node, kernels.concatenation, named["tensors"], named["dim"], value_of(node).shape)
+
+
 def lower(graph: Graph) -> None:
     lowering, constants = _Lowering(), constants_of(graph)
-    rules = {
+    rules: dict[Any, Any] = {
         layers.convolve: lowering.convolution,
         layers.normalise: lowering.norm,
         aten.max_pool2d.default: lowering.max_pool,
+        aten.matmul.default: _product,
+        aten.bmm.default: _product,
+        aten.scaled_dot_product_attention.default: _attention,
+        aten.cat.default: _concatenation,
     }
     for node in list(graph.nodes):
         if node in constants or not node.users or not is_pure(node):
@@ -144,5 +180,3 @@ def lower(graph: Graph) -> None:
             rules[node.target](node)
         elif node.target is call_operation and node.args[0] == "deform_conv":
             lowering.deformable(node, constants)
-        elif joins.is_join(node):
-            node.meta["reason"] = joins.obstacle(node)

@@ -199,3 +199,26 @@ def test_torchs_fused_transformer_is_taken_apart(options):
     assert (
         sum(line.startswith("linear") for line in lines_of(deployed_and_checked(model, (2, 5, 16), train=False))) == 6
     )
+
+
+def attended(m, x, **options):
+    return F.scaled_dot_product_attention(x[..., :5].mT, m.a(x)[:, :, :7, :9], x[:, :, :7, 3:], **options) + 0
+
+
+@pytest.mark.parametrize(
+    ("function", "by_torch"),
+    [
+        (lambda m, x: m.a(x).mT @ x[0], None),
+        (lambda m, x: torch.bmm(m.a(x).flatten(2), x.flatten(2).mT), None),
+        (lambda m, x: x[0, 0, :, :1].expand(9, 9) @ m.a(x), None),
+        (lambda m, x: m.a(x) @ x[0, 0, 0], "matmul"),
+        (lambda m, x: torch.cat([m.a(x).flatten(2), x.flatten(2)[..., ::2]], -1), None),
+        (lambda m, x: torch.cat([m.a(x).flatten(2), x.flatten(2).double()], -1), "cat"),
+        (attended, "add"),
+        (lambda m, x: attended(m, x, scale=3), "add"),
+        (lambda m, x: attended(m, x, is_causal=True), "scaled_dot_product_attention"),
+    ],
+)
+def test_products_attention_and_concatenations(instruction_set, function, by_torch):
+    _, *rest = lines_of(deployed_and_checked(Model(function, a=unit())))
+    assert [line.split()[0] for line in rest] == ([by_torch] if by_torch else [])
