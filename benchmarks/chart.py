@@ -14,39 +14,33 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-# A heading, the peer that it names, and the title of each case.
-GROUPS = (
-    (
-        "Against torchvision",
-        "plain",
-        {
-            "deform_dw5": "Deformable, depthwise 5×5",
-            "deform_dw7": "Deformable, depthwise 7×7",
-            "deform_dense3": "Deformable, dense 3×3",
-        },
-    ),
-    (
-        "Against plain PyTorch",
-        "plain",
-        {
-            "dlka": "DLKA",
-            "stem": "SobelStem",
-            "lwga_conv": "LWGA, conv",
-            "lwga_pooled": "LWGA, pooled",
-            "lwga_full": "LWGA, full",
-            "repconv_64": "RepConv, 64 channels",
-            "repconv_16to8": "RepConv, 16 to 8",
-        },
-    ),
-    (
-        "Against Ultralytics' YOLO11n",
-        "ultralytics",
-        {name: name for name in ("yolo11n", "efas-yolo-n", "yolo11n-llr")},
-    ),
-)
-OTHER_PEERS = {"onnxruntime": "ONNX Runtime", "compiled": "torch.compile", "ultralytics_graph": "its CUDA graph"}
+# A heading, and the title of each case, by its name with the mode left open.
+GROUPS = {
+    "Blocks": {
+        "deform_dw5-{}": "Deformable, depthwise 5×5",
+        "deform_dw7-{}": "Deformable, depthwise 7×7",
+        "deform_dense3-{}": "Deformable, dense 3×3",
+        "dlka-{}": "DLKA",
+        "stem-{}": "SobelStem",
+        "lwga_conv-{}": "LWGA, conv",
+        "lwga_pooled-{}": "LWGA, pooled",
+        "lwga_full-{}": "LWGA, full",
+        "repconv_64-{}": "RepConv, 64 channels",
+        "repconv_16to8-{}": "RepConv, 16 to 8",
+    },
+    "Detectors, against stock YOLO11n": {f"{name}-{{}}": name for name in ("yolo11n", "efas-yolo-n", "yolo11n-llr")},
+}
+PEERS = {
+    "plain": "PyTorch",
+    "compiled": "torch.compile",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "openvino_fp32": "OpenVINO",
+    "ultralytics": "Ultralytics",
+    "ultralytics_graph": "its CUDA graph",
+}
 # Each bar's name, its colour, its place in the row, and the modes that it may show, the first that was timed.
-BARS = (("Inference", "#2f81f7", -0.21, ("inference", "deployed")), ("Training", "#e0762b", 0.21, ("training",)))
+BARS = (("Inference", "#2f81f7", -0.21, ("deployed", "inference")), ("Training", "#e0762b", 0.21, ("training",)))
 INK = "#787f88"  # as legible on a white page as on a black one
 STYLE = {
     "font.size": 9,
@@ -74,14 +68,15 @@ def times(ratio):
     return f"{ratio:.{0 if ratio >= 10 else 2}f}×"
 
 
-def draw_row(axes, y, label, peer, cases):
+def draw_row(axes, y, label, cases):
     for _, colour, offset, modes in BARS:
-        ratios = next((found for mode in modes if peer in (found := cases.get(f"{label}-{mode}", {}))), None)
+        found = (cases.get(label.format(mode), {}) for mode in modes)
+        ratios = next(filter(None, ({peer: x[peer] for peer in x if peer in PEERS} for x in found)), None)
         if ratios is None:
             end, text = 1, "not timed"
         else:
-            others = [f"{name}: {times(ratios[other])}" for other, name in OTHER_PEERS.items() if other in ratios]
-            end, text = ratios[peer], " ".join([times(ratios[peer]), *(f"({other})" for other in others)])
+            peer = min(ratios, key=ratios.get)
+            end, text = ratios[peer], f"{times(ratios[peer])} {PEERS[peer]}"
             axes.barh(y + offset, end - 1, 0.38, left=1, color=colour)
         axes.annotate(text, (max(end, 1), y + offset), (4, 0), textcoords="offset points", va="center_baseline", size=8)
 
@@ -90,18 +85,18 @@ def draw(machines):
     figure = Figure(figsize=(1.9 + 3.6 * len(machines), 6.4), layout="constrained")
     panels = figure.subplots(1, len(machines), sharex=True, sharey=True, squeeze=False)[0]
     titles = []
-    for heading, peer, rows in GROUPS:
+    for heading, rows in GROUPS.items():
         titles.append(heading)
         for label, title in rows.items():
             for axes, cases in zip(panels, machines.values(), strict=True):
-                draw_row(axes, len(titles), label, peer, cases)
+                draw_row(axes, len(titles), label, cases)
             titles.append(title)
     panels[0].set_xscale("log")
     least, most = panels[0].dataLim.intervalx if any(axes.patches for axes in panels) else (1, 1)
     ticks = [10**power for power in range(math.floor(math.log10(most)) + 1)]
     for axes, name in zip(panels, machines, strict=True):
         axes.set_title(name, loc="left", size=10, weight="bold")
-        axes.set(xlim=(min(least, 0.9), 150 * most), ylim=(len(titles) - 0.4, -0.5))  # with room for the labels
+        axes.set(xlim=(min(least, 0.9), 20 * most), ylim=(len(titles) - 0.4, -0.5))  # with room for the labels
         axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
         axes.set_yticks(range(len(titles)), titles)
         axes.minorticks_off()
@@ -110,9 +105,9 @@ def draw(machines):
         axes.set_axisbelow(True)
         axes.spines[:].set_visible(False)
     for text in panels[0].get_yticklabels():
-        text.set_weight("bold" if text.get_text() in [heading for heading, _, _ in GROUPS] else "normal")
+        text.set_weight("bold" if text.get_text() in GROUPS else "normal")
     keys = [Patch(color=colour, label=name) for name, colour, _, _ in BARS]
-    title = "Speed-up, on a logarithmic scale. In brackets, over another peer."
+    title = "Speed-up over the fastest peer, which is named, on a logarithmic scale."
     figure.legend(handles=keys, loc="outside lower center", ncols=2, frameon=False, title=title)
     return figure
 

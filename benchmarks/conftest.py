@@ -64,6 +64,7 @@ def record(benchmark, record_times):
         if benchmark.disabled:
             benchmark(step)
             return
+        time.sleep(0.1 * (DEVICE.type == "cpu"))  # the last contender's idle threads spin
         start, calls = time.perf_counter(), 0
         while time.perf_counter() - start < WARM_UP_SECONDS:
             step()

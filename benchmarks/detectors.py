@@ -26,8 +26,9 @@ def detector(name, **switches):
     return as_if_trained(create_model(name, CLASSES, **switches), torch.rand(2, 3, 160, 160))
 
 
-def deployed(model, images):
-    fast = deploy(copy.deepcopy(model).to(images.device))
+def deployed(model, images, precision=None):
+    calibration = [torch.rand(images.shape) for _ in range(4)] if precision == "int8" else None
+    fast = deploy(copy.deepcopy(model).to(images.device), precision=precision, calibration=calibration)
     return torch.inference_mode()(lambda: [fast(images)])
 
 
@@ -41,12 +42,12 @@ def expected_output(model, images, half=False):
         return (model if images.is_cpu else copy.deepcopy(model).to(images.device))(images)
 
 
-def checked_inference(model, make_step, shape, is_peer=False, half=ON_GPU):
+def checked_inference(model, make_step, shape, is_peer=False, half=ON_GPU, tolerance=OUTPUT_TOLERANCE):
     """The warm step that `make_step(model, images)` gives for random images, and its error against the reference."""
     # LWGA's unpooling jumps where two maxima tie to within rounding, as they do somewhere in about one image of three.
     # Canny's thresholds do likewise.
     jumps = model.config["lwga"] or model.config["stem_edges"] == "canny"
-    tolerance = None if half and not is_peer else OUTPUT_TOLERANCE
+    tolerance = None if half and not is_peer else tolerance
     for tries_left in reversed(range(5 if jumps else 1)):
         images = torch.rand(shape, device=DEVICE).contiguous(memory_format=torch.channels_last)
         step = waiting(make_step(model, images), DEVICE)

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from steelblocks import deploy, explain
 from steelblocks.bench.measure import fastest, median_seconds
+from steelblocks.bench.peers import onnx_file, openvino_step
 from tests.plain.folding import fold_batch_norms
 from tests.weights import as_if_trained
 
@@ -73,15 +74,6 @@ def eager(model, x):
     return steps[fastest(steps)]
 
 
-def openvino(model, x):
-    import openvino
-
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    converted = openvino.convert_model(model, example_input=x, input=x.shape)
-    request = openvino.Core().compile_model(converted, "CPU", settings).create_infer_request()
-    return lambda: request.infer([x.numpy()], share_inputs=True, share_outputs=True)
-
-
 def error(actual, expected):
     """The largest in any tensor, as a share of its largest value."""
     pairs = zip(tree_leaves(actual), tree_leaves(expected), strict=True)
@@ -118,7 +110,7 @@ def measure(spec, batch, size):
     actual, expected = steps["deploy"](), (copy.deepcopy(model).fuse(verbose=False) if is_detector else model)(x)
     wrong = error(*((result[1] for result in (actual, expected)) if is_detector else (actual, expected)))
     if "OpenVINO" in targets and importlib.util.find_spec("openvino"):
-        steps["OpenVINO"] = openvino(model, x)
+        steps["OpenVINO"] = openvino_step(onnx_file(model, [x]), [x])
     times = in_turns(steps)
     cells = [spec.split(":")[1], f"{times['deploy']:.2f}"]
     for peer in ("eager", "OpenVINO"):

@@ -10,11 +10,10 @@ import steelblocks
 from benchmarks.report import OURS
 from steelblocks import backends
 from steelblocks.bench.measure import fastest
+from steelblocks.bench.peers import TOLERANCES, onnx_file, onnxruntime_step, openvino_step
 from tests.plain.folding import fold_batch_norms
 
 FORMATS = (torch.channels_last, torch.contiguous_format)
-# torch's channels-last BatchNorm loses digits on large maps, and torchvision holds coordinates in half precision.
-PEER_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.1}
 
 
 def contests(cases, peers_of=lambda case: case.targets):
@@ -27,7 +26,7 @@ def check(workload, contender, answer):
     """A peer's result shows that it does the same work; its gradients are autograd's own."""
     if contender in (OURS, "cuda"):
         return workload.check(answer)
-    return workload.check(answer[:1], PEER_TOLERANCES[workload.dtype])
+    return workload.check(answer[:1], TOLERANCES[workload.dtype])
 
 
 def plain_block(workload):
@@ -54,7 +53,8 @@ def compiled(workload):
     torch.compiler.reset()  # or blocks of one class would count as recompilations
     module = plain_block(workload)
     # It tunes afresh in each process: a choice that was cached while others shared the GPU could be a poor one.
-    wrap = functools.partial(torch.compile, dynamic=False, options={"autotune_local_cache": False})
+    options = {"autotune_local_cache": False, "freezing": not workload.case.training}
+    wrap = functools.partial(torch.compile, dynamic=False, options=options)
     return workload.step(module, best_format(workload, module), wrap=wrap)
 
 
@@ -69,34 +69,21 @@ def cuda(workload):
     return steelblocks.use_backend("cuda")(workload.ours())
 
 
-def onnx_step(model, inputs):
-    """A step of a serialised ONNX model, on as many threads as torch has."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its threads may spin during a run, but not afterwards, when they would slow the next contender.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    feed = {given.name: x.contiguous().numpy() for given, x in zip(session.get_inputs(), inputs, strict=True)}
-    return lambda: [torch.from_numpy(session.run(None, feed)[0])]
+def _exported(workload, runtime):
+    """The plain block, but ours where it has a deformable convolution or an unpooling, which torch cannot export."""
+    kinds = steelblocks.DeformConv2d, steelblocks.DLKA, steelblocks.LWGA
+    module = workload.module if isinstance(workload.module, kinds) else plain_block(workload)
+    return runtime(onnx_file(module, workload.inputs), workload.inputs)
 
 
 def onnxruntime(workload):
-    """ONNX Runtime's own DeformConv operator."""
-    from onnx import TensorProto, helper, numpy_helper
-
-    conv, (x, offset) = workload.module, workload.inputs
-    window = {"strides": conv.stride, "pads": 2 * conv.padding, "dilations": conv.dilation}
-    graph = helper.make_graph(
-        [helper.make_node("DeformConv", ["x", "weight", "offset"], ["y"], group=conv.groups, **window)],
-        "deform_conv",
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, t.shape) for name, t in (("x", x), ("offset", offset))],
-        [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
-        [numpy_helper.from_array(conv.weight.detach().numpy(), "weight")],
-    )
-    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 19)])
-    return onnx_step(model.SerializeToString(), workload.inputs)
+    return _exported(workload, onnxruntime_step)
 
 
-PEERS = {peer.__name__: peer for peer in (plain, compiled, reference, cuda, onnxruntime)}
+def openvino(workload):
+    """In fp32, as ours is."""
+    pytest.importorskip("openvino")
+    return _exported(workload, openvino_step)
+
+
+PEERS = {peer.__name__: peer for peer in (plain, compiled, reference, cuda, onnxruntime, openvino)}

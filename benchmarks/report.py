@@ -16,7 +16,7 @@ ROW = "{:<36}{:<20}{:>10}{:>10}{:>5}{:>9}{:>8}  {}"
 class Report:
     def __init__(self, device):
         self.device = device
-        self.versions = machine.versions("torchvision", "triton", "onnxruntime", "ultralytics")
+        self.versions = machine.versions("torchvision", "triton", "onnxruntime", "openvino", "nncf", "ultralytics")
         self.seconds = defaultdict(list)
         self.figures = defaultdict(dict)
         self.kernels = {}

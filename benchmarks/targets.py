@@ -38,10 +38,10 @@ class Gains(NamedTuple):
 CPU_GAINS = {
     "deform_dw": Gains(inference=100, contiguous=60, training=150, onnxruntime=4),
     "deform_dense": Gains(inference=12, training=25, onnxruntime=1.5),
-    "lwga": Gains(inference=2.5, training=2.5, saved=2.5),
-    "stem": Gains(inference=3, training=6, saved=4),
-    "dlka": Gains(inference=10, training=20),
-    "repconv": Gains(training=1.25, saved=1.2),
+    "lwga": Gains(inference=2.5, training=2.5, saved=2.5, compiled_training=2),
+    "stem": Gains(inference=3, training=6, saved=4, compiled_training=2),
+    "dlka": Gains(inference=10, training=20, compiled_training=2),
+    "repconv": Gains(training=1.25, saved=1.2, compiled_training=2),
     "convbnact": Gains(),
 }
 GPU_GAINS = {
@@ -52,16 +52,18 @@ GPU_GAINS = {
 }
 
 
-def _targets(case, gains):
+def _targets(case, gains, on_cpu):
     if case.variant:  # a small batch, where the host is busy: no slower than eager
         return {"plain": 1}
     if case.memory_format == torch.contiguous_format:
         return {"plain": gains.contiguous}
     if case.training:
-        plain, other, gain = gains.training, "compiled", gains.compiled_training
-    else:
-        plain, other, gain = gains.inference, "onnxruntime", gains.onnxruntime
-    return {"plain": plain} | ({other: gain} if gain else {})
+        return {"plain": gains.training} | ({"compiled": gains.compiled_training} if gains.compiled_training else {})
+    is_fastest_way = case.mode == "deployed" or case.label.startswith("deform")
+    others = {"onnxruntime": gains.onnxruntime or 2, "openvino": 2, "compiled": 2} if on_cpu and is_fastest_way else {}
+    if case.label.startswith("deform"):  # it is one call of torchvision's, which the compiler leaves as it is
+        others.pop("compiled", None)
+    return {"plain": gains.inference} | others
 
 
 def block_cases(device):
@@ -70,7 +72,12 @@ def block_cases(device):
     for case in cases(device):
         gains = next((gains for start, gains in table.items() if case.label.startswith(start)), None)
         aims = (
-            {"targets": _targets(case, gains), "saved_target": gains.saved if case.training else None} if gains else {}
+            {
+                "targets": _targets(case, gains, device.type == "cpu"),
+                "saved_target": gains.saved if case.training else None,
+            }
+            if gains
+            else {}
         )
         timed.append(TimedCase(**vars(case), **aims))
     return timed

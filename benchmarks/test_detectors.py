@@ -37,21 +37,44 @@ from steelblocks.harness.training.recipe import Recipe
 TURNS, BATCH_SIZE, TRAINING_SIDE = 3, 32, 640 if ON_GPU else 224
 STEP_TOLERANCE = 5e-2  # between the gradient that the optimiser gets, and one from eager calls of the same kernels
 
-# Speed-ups over Ultralytics: on a CPU in inference, over its ONNX export and in training; then over its CUDA graph.
-TARGETS = {"yolo11n": (1.4, 1.0, 1.3, 1.3), "efas-yolo-n": (1.4, None, 1.2, 1.3), "yolo11n-llr": (1.1, None, 1.0, 1.0)}
+NAMES = ("yolo11n", "efas-yolo-n", "yolo11n-llr")
+# Seeded weights lose far more to rounding than trained ones. docs/predicting.md has the scores of those.
+ROUNDED_TOLERANCES = {"bf16": 0.1, "openvino": 0.1, "int8": 0.3, "openvino_int8": 0.5}
 
 pytestmark = pytest.mark.usefixtures("steady_allocator")
 
 
+def _inference_targets(name):
+    """For each precision and side, the speed-up that we aim for over each of stock YOLO11n's ways to run."""
+    is_llr = name.endswith("llr")
+    if ON_GPU:
+        return {("", 640): {"ultralytics": 3, "ultralytics_graph": 1 if is_llr else 1.3}}
+    exact = {"ultralytics": 1.1 if is_llr else 1.4, "compiled": None, "onnxruntime": 1, "openvino_fp32": None}
+    targets = {("", 640): exact}
+    for side, bf16, int8, llr_int8 in ((640, 1.4, 2, 1.3), (224, 1.2, 1.5, 1)):
+        targets["bf16", side] = {"openvino": None if is_llr else bf16}
+        targets["int8", side] = dict.fromkeys(("openvino", "openvino_int8"), llr_int8 if is_llr else int8)
+    return targets
+
+
+def _training_targets(name):
+    """The peer is under the same autocast."""
+    if ON_GPU:
+        return {("", TRAINING_SIDE): {"ultralytics": 1.5}}
+    gains = {"": (1.3, 1.2, 1.0), "bf16": (1.6, 1.5, 1.2)}
+    return {(precision, TRAINING_SIDE): {"ultralytics": gains[precision][NAMES.index(name)]} for precision in gains}
+
+
 def cases(mode):
-    for name, (inference, runtime, training, graph) in TARGETS.items():
-        if mode == "training":
-            shape, targets = (BATCH_SIZE, 3, TRAINING_SIDE, TRAINING_SIDE), {"ultralytics": 1.5 if ON_GPU else training}
-        elif ON_GPU:
-            shape, targets = (1, 3, 640, 640), {"ultralytics": 3, "ultralytics_graph": graph}
-        else:
-            shape, targets = (1, 3, 640, 640), {"ultralytics": inference, "onnxruntime": runtime}
-        yield TimedCase(name, functools.partial(detector, name), shape, mode, targets=targets)
+    batch, targets_of = (BATCH_SIZE, _training_targets) if mode == "training" else (1, _inference_targets)
+    for name in NAMES:
+        for (precision, side), targets in targets_of(name).items():
+            build, variant = functools.partial(detector, name), precision and f"-{precision}-{side}"
+            yield TimedCase(name, build, (batch, 3, side, side), mode, variant=variant, targets=targets)
+
+
+def precision_of(case):
+    return case.variant.split("-")[1] if case.variant else None
 
 
 def turns(cases):
@@ -60,7 +83,7 @@ def turns(cases):
         pytest.param(case, contender, id=f"{case.name}-{contender}-turn{turn}")
         for case in cases
         for turn in range(1, TURNS + 1)
-        for contender in (OURS, *case.targets, *["reference"] * (turn == TURNS))
+        for contender in (OURS, *case.targets, *["reference"] * (turn == TURNS and not case.variant))
     ]
     return pytest.mark.parametrize(("case", "contender"), pairs)
 
@@ -77,14 +100,17 @@ def on_reference(model, images):
 
 
 @functools.cache
-def inference_step(name, contender, shape):
-    make_step = (INFERENCE_PEERS | {OURS: deployed, "reference": on_reference})[contender]
-    return checked_inference(detector(name), make_step, shape, is_peer=contender != OURS)
+def inference_step(name, contender, shape, precision=None):
+    ours = functools.partial(deployed, precision=precision)
+    make_step = (INFERENCE_PEERS | {OURS: ours, "reference": on_reference})[contender]
+    tolerance = ROUNDED_TOLERANCES.get(precision or contender, OUTPUT_TOLERANCE)
+    return checked_inference(detector(name), make_step, shape, is_peer=contender != OURS, tolerance=tolerance)
 
 
 @turns(INFERENCE)
 def test_inference(case, contender, record):
-    record(case, contender, *inference_step(model_name(case, contender), contender, case.shape))
+    precision = precision_of(case) if contender == OURS else None
+    record(case, contender, *inference_step(model_name(case, contender), contender, case.shape, precision))
 
 
 @functools.cache
@@ -119,27 +145,30 @@ def expected_terms(name):
         return eager_pass(name, half=False)[0]
 
 
-def checked_loss(name, step):
+def checked_loss(name, step, precision=None):
     """The warm step, and the error of its loss terms."""
     step = waiting(step, DEVICE)
     for _ in range(16 if ON_GPU else 1):  # fp16 skips steps until it has found its loss scale
         terms = step()
     error = relative_error(terms, expected_terms(name))
-    assert error <= OUTPUT_TOLERANCE
+    assert error <= ROUNDED_TOLERANCES.get(precision, OUTPUT_TOLERANCE)
     return step, error
 
 
-def learner_of(name):
+def learner_of(name, precision=None):
     """The learning rate is 0, so each step does the same work, and Adam's first moment points along the gradient."""
     sizes = {"image_size": TRAINING_SIDE, "batch_size": BATCH_SIZE, "step_images": BATCH_SIZE}
+    sizes |= {"precision": precision} if precision else {}
     return Learner(copy.deepcopy(detector(name)), Recipe(learning_rate=0, **sizes), 1, Processes(DEVICE))
 
 
 @functools.lru_cache(maxsize=1)  # each holds gigabytes
-def our_training(name):
-    """The kernels are held to the reference, and then the whole step to the kernels."""
-    learner, batch = learner_of(name), training_batch()
-    step, loss_error = checked_loss(name, functools.partial(learner.learn, 0, batch))
+def our_training(name, precision=None):
+    """The kernels are held to the reference, and then the whole step to the kernels. In bf16, the loss is."""
+    learner, batch = learner_of(name, precision), training_batch()
+    step, loss_error = checked_loss(name, functools.partial(learner.learn, 0, batch), precision)
+    if precision:
+        return step, loss_error
     gradient_error = check_backward(detector(name), to_input(batch.pixels, 3, DEVICE))
     terms, parameters = eager_pass(name, ON_GPU)
     gradients = torch.autograd.grad(terms.sum() * BATCH_SIZE * learner.scaler.get_scale(), parameters)
@@ -155,19 +184,21 @@ def reference_training(name):
 
 
 @functools.cache
-def peer_training(name):
+def peer_training(name, precision=None):
     """Its loss shows that it does the same work; its gradients are autograd's own."""
-    steps = [ultralytics_training(detector(name), training_batch(), DEVICE, layout) for layout in FORMATS]
-    return checked_loss(name, steps[fastest([waiting(step, DEVICE) for step in steps])])
+    steps = [
+        ultralytics_training(detector(name), training_batch(), DEVICE, layout, bool(precision)) for layout in FORMATS
+    ]
+    return checked_loss(name, steps[fastest([waiting(step, DEVICE) for step in steps])], precision)
 
 
 @turns(TRAINING)
 def test_training(case, contender, record):
     make_step = {OURS: our_training, "reference": reference_training, "ultralytics": peer_training}[contender]
-    record(case, contender, *make_step(model_name(case, contender)))
+    record(case, contender, *make_step(model_name(case, contender), *filter(None, [precision_of(case)])))
 
 
-@contests([*INFERENCE, *reversed(TRAINING)], lambda case: [])
+@contests([case for case in (*INFERENCE, *reversed(TRAINING)) if not case.variant], lambda case: [])
 def test_profile(case, contender, profile):
     step, _ = our_training(case.label) if case.training else inference_step(case.label, OURS, case.shape)
     profile(case, step)

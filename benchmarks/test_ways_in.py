@@ -17,7 +17,8 @@ from benchmarks.detectors import CLASS_NAMES, DEVICE, ON_GPU, OUTPUT_TOLERANCE, 
 from benchmarks.peers import contests
 from benchmarks.report import OURS
 from benchmarks.targets import TimedCase
-from steelblocks.bench.workload import Workload
+from steelblocks.bench.peers import onnxruntime_step
+from steelblocks.bench.workload import Workload, warm
 from steelblocks.harness.checkpoint import Checkpoint
 
 LARGE_BATCH = 16 if ON_GPU else 1
@@ -48,6 +49,14 @@ FUNCTION_CASES = [
 MODULE_CASES = [
     *sized("dlka", steelblocks.DLKA, (24, 9, 11), (80, 46, 54), "plain"),
     *sized("lwga", lambda channels: steelblocks.LWGA(channels, "pooled"), (32, 9, 11), (96, 92, 108), "plain"),
+    *sized(
+        "lwga",
+        lambda channels: steelblocks.LWGA(channels, "pooled"),
+        (32, 9, 11),
+        (96, 92, 108),
+        "plain",
+        mode="deployed",
+    ),
     *sized("stem", lambda channels: steelblocks.SobelStem(channels, 24), (1, 50, 70), (1, 1000, 2048), "plain"),
     *sized(
         "repconv",
@@ -61,7 +70,7 @@ MODULE_CASES = [
 
 
 def record_block(workload, contender, step, record):
-    record(workload.case, contender, step, peers.check(workload, contender, step()))
+    record(workload.case, contender, step, peers.check(workload, contender, warm(step)))
 
 
 @contests(FUNCTION_CASES)
@@ -115,7 +124,7 @@ def exported(tmp_path_factory):
         export_onnx(Checkpoint(model, CLASS_NAMES, 64), path, opset=18, portable=False)
         return path.read_bytes()
 
-    return lambda model, images: peers.onnx_step(content(model), [images])
+    return lambda model, images: onnxruntime_step(content(model), [images])
 
 
 @pytest.mark.skipif(ON_GPU, reason="ONNX Runtime is timed on the CPU")

@@ -1,12 +1,9 @@
 """Ultralytics' YOLO11n, with our yolo11n's weights, as a step of inference or of training."""
 
-import io
-import warnings
-
 import pytest
 import torch
 
-from benchmarks.peers import onnx_step
+from steelblocks.bench.peers import onnx_file, onnxruntime_step, openvino_step
 from steelblocks.harness.data.images import to_input
 
 
@@ -43,19 +40,53 @@ def ultralytics_graph(ours, images):
     return replay
 
 
-def onnxruntime(ours, images):
-    model, file = _fused(ours), io.BytesIO()
+def _onnx(ours, images):
+    model = _fused(ours)
     model.model[-1].export, model.model[-1].format = True, "onnx"
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about tracing, which is how Ultralytics exports
-        torch.onnx.export(model, (images.contiguous(),), file, dynamo=False, opset_version=18)
-    return onnx_step(file.getvalue(), [images])
+    return onnx_file(model, [images], opset=18)
 
 
-INFERENCE_PEERS = {peer.__name__: peer for peer in (ultralytics, ultralytics_graph, onnxruntime)}
+def onnxruntime(ours, images):
+    return onnxruntime_step(_onnx(ours, images), [images])
 
 
-def ultralytics_training(ours, batch, device, memory_format):
+def compiled(ours, images):
+    torch.compiler.reset()
+    model = _fused(ours).to(memory_format=torch.channels_last)
+    with torch.inference_mode():
+        model(images)  # which caches its anchors
+    model = torch.compile(model, dynamic=False, options={"freezing": True})
+    return torch.inference_mode()(lambda: [model(images)[0]])
+
+
+def openvino_fp32(ours, images):
+    pytest.importorskip("openvino")
+    return openvino_step(_onnx(ours, images), [images])
+
+
+def openvino(ours, images):
+    """As it comes: in bf16, where the processor has it."""
+    pytest.importorskip("openvino")
+    return openvino_step(_onnx(ours, images), [images], precision=None)
+
+
+def openvino_int8(ours, images):
+    """Quantised by NNCF, with the arithmetic that decodes the boxes left in floating point."""
+    nncf, core = pytest.importorskip("nncf"), pytest.importorskip("openvino").Core()
+    decoding = nncf.IgnoredScope(patterns=[r"/model\.23/(Add|Sub|Mul|Div|dfl|Sigmoid|Concat).*"], validate=False)
+    batches = nncf.Dataset([torch.rand(images.shape).numpy() for _ in range(4)])
+    model = core.read_model(_onnx(ours, images))
+    model = nncf.quantize(model, batches, preset=nncf.QuantizationPreset.MIXED, ignored_scope=decoding)
+    return openvino_step(model, [images], precision=None)
+
+
+INFERENCE_PEERS = {
+    peer.__name__: peer
+    for peer in (ultralytics, ultralytics_graph, compiled, onnxruntime, openvino_fp32, openvino, openvino_int8)
+}
+
+
+def ultralytics_training(ours, batch, device, memory_format, bf16=False):
     """What its trainer does with a loaded batch, at a learning rate of 0."""
     model = as_ultralytics(ours).to(device, memory_format=memory_format).train()
     from ultralytics.cfg import get_cfg
@@ -71,7 +102,7 @@ def ultralytics_training(ours, batch, device, memory_format):
     def step():
         given = {key: value.to(device, non_blocking=True) for key, value in labels.items()}
         given["img"] = to_input(batch.pixels, 3, device).contiguous(memory_format=memory_format)
-        with torch.autocast(device.type, enabled=on_gpu):
+        with torch.autocast(device.type, enabled=on_gpu or bf16):
             terms, _ = model.loss(given)
         scaler.scale(terms.sum()).backward()
         scaler.unscale_(optimizer)

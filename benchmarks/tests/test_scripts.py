@@ -61,5 +61,5 @@ def test_the_chart_shows_the_latest_speed_ups_of_a_report(tmp_path, monkeypatch)
     monkeypatch.setattr("sys.argv", ["chart", *map(str, paths[:2]), "--out", str(paths[2])])
     chart.main()
     texts = [text.text for text in ElementTree.parse(paths[2]).iterfind(".//{*}text")]
-    assert "25× (ONNX Runtime: 1.50×)" in texts
+    assert "1.50× ONNX Runtime" in texts
     assert texts.count("not timed") == 25

@@ -23,6 +23,30 @@ void transpose_plane(const From* from, To* to, Axis read, Axis write) {
     });
 }
 
+// Vector V of the three that interleave three planes: its lanes from the first two planes, and then from the third.
+template <int V>
+constexpr int pick_first_planes(int i) {
+  return (V * kLanes + i) % 3 % 2 * kLanes + (V * kLanes + i) / 3;
+}
+template <int V>
+constexpr int pick_third_plane(int i) {
+  return (V * kLanes + i) % 3 == 2 ? kLanes + (V * kLanes + i) / 3 : i;
+}
+
+// An RGB image's planes into dense pixels, of which a whole transpose would fill three lanes.
+template <class From, class To>
+void interleave_three(const From* from, To* to, Index count, Index plane_step) {
+  for_vectors(count, [&](Index i, Index lanes) SB_LAMBDA {
+    const Vec a = load(from + i, lanes), b = load(from + plane_step + i, lanes),
+              c = load(from + 2 * plane_step + i, lanes);
+    const Vec pixels[] = {shuffle<pick_third_plane<0>>(shuffle<pick_first_planes<0>>(a, b), c),
+                          shuffle<pick_third_plane<1>>(shuffle<pick_first_planes<1>>(a, b), c),
+                          shuffle<pick_third_plane<2>>(shuffle<pick_first_planes<2>>(a, b), c)};
+    SB_UNROLLED_FOR (Index v = 0; v < 3; ++v)
+      if (3 * lanes > v * kLanes) store(to + 3 * i + v * kLanes, pixels[v], std::min(kLanes, 3 * lanes - v * kLanes));
+  });
+}
+
 template <class From, class To>
 void copy_block(const From* from, To* to, Axis a, Axis b, Axis c) {
   // Make c the axis that is contiguous in the destination, and b the one that is contiguous in the source.
@@ -35,6 +59,8 @@ void copy_block(const From* from, To* to, Axis a, Axis b, Axis c) {
         for_vectors(c.size, [&](Index k, Index lanes) SB_LAMBDA {
           store(to + j * b.to_step + k, load(from + j * b.from_step + k, lanes), lanes);
         });
+    } else if (c.size == 3 && c.to_step == 1 && b.to_step == 3 && b.from_step == 1) {
+      interleave_three(from, to, b.size, c.from_step);
     } else if (c.to_step == 1 && b.from_step == 1 && b.size * c.size >= 2 * kLanes) {
       transpose_plane(from, to, b, c);
     } else {

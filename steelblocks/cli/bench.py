@@ -1,7 +1,8 @@
-"""Check and time each block on this machine, beside its PyTorch reference.
+"""Check each block on this machine, and time it beside the fastest peer at hand.
 
 A row gives the largest relative error of the result and the gradients, the median time, and in training the memory
-that autograd keeps. It says so if the reference ran in place of a kernel. A case that is wrong, crashes or does not
+that autograd keeps. The peers are the block in plain PyTorch and, where they are installed and apply, torchvision, ONNX
+Runtime and OpenVINO. A row says so if the reference ran in place of a kernel. A case that is wrong, crashes or does not
 fit gets no time, and the command then fails.
 """
 
@@ -14,16 +15,18 @@ from steelblocks.bench import machine
 from steelblocks.bench.cases import Case, cases
 from steelblocks.bench.check import WrongResultError
 from steelblocks.bench.measure import SavedMemory, median_seconds
-from steelblocks.bench.workload import Workload
+from steelblocks.bench.peers import at_hand
+from steelblocks.bench.workload import Step, Workload
 
 SECONDS_PER_FIGURE = 0.15
-ROW = "{:<36}{:<16}{:>8}{:>10}{:>14}{:>10}{:>11}{:>15}"
+ROW = "{:<36}{:<16}{:>8}{:>10}{:>15}{:>10}{:>10}{:>11}{:>15}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="run only the cases whose name contains one of these")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
     parser.add_argument("--batch-size", type=int, metavar="B", help="default: each case's own")
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile, which takes minutes")
 
 
 def _fallbacks(served: dict[str, set[str]]) -> str:
@@ -33,23 +36,30 @@ def _fallbacks(served: dict[str, set[str]]) -> str:
     return f"  the reference ran {', '.join(lost)}" if lost else ""
 
 
-def _row(case: Case, device: torch.device) -> str:
+def _seconds(step: Step) -> float:
+    first = median_seconds(step, 0)
+    return first if first > 0.5 and not torch.cuda.is_initialized() else median_seconds(step, SECONDS_PER_FIGURE)
+
+
+def _row(case: Case, device: torch.device, compile: bool) -> str:
     workload = Workload(case, device)
     ours, saved, reference_saved = workload.ours(), SavedMemory(), SavedMemory()
     with backends.recording() as served, saved:
         answer = ours()
-    # A later call takes another path than the first: its launches are planned, or replayed from a graph.
-    error = max(workload.check(answer), workload.check(ours()))
+    # A later call takes another path than the first: its launches are planned, or replayed.
+    error = max(workload.check(answer), workload.check(ours()), workload.check(ours()))
     seconds = median_seconds(ours, SECONDS_PER_FIGURE)
-    with backends.use_backend("reference"):
-        reference = workload.step(workload.module, case.memory_format)
+    reference = backends.use_backend("reference")(workload.step(workload.module, case.memory_format))
+    if case.training:
         with reference_saved:
-            reference_seconds = median_seconds(reference, 0)
-        if device.type == "cuda" or reference_seconds < 0.5:  # a slower call gains nothing from a warm-up
-            reference_seconds = median_seconds(reference, SECONDS_PER_FIGURE)
-    times = [f"{1e3 * seconds:.2f}", f"{1e3 * reference_seconds:.2f}", f"{reference_seconds / seconds:.1f}x"]
+            reference()
+    times = {"PyTorch": _seconds(reference)}
+    for name, step in at_hand(workload, compile):
+        times[name] = _seconds(step)
+    peer = min(times, key=times.__getitem__)
+    cells = [f"{1e3 * seconds:.2f}", peer, f"{1e3 * times[peer]:.2f}", f"{times[peer] / seconds:.1f}x"]
     memory = [f"{kept.bytes / 2**20:.1f}" if case.training else "" for kept in (saved, reference_saved)]
-    row = ROW.format(case.name, "x".join(map(str, case.shape)), f"{error:.0e}", *times, *memory)
+    row = ROW.format(case.name, "x".join(map(str, case.shape)), f"{error:.0e}", *cells, *memory)
     return row.rstrip() + _fallbacks(served)
 
 
@@ -91,10 +101,10 @@ def run(args: argparse.Namespace) -> int:
     device = torch.device(args.device) if args.device else machine.default_device()
     chosen, status = _chosen(args, device), 0
     print(f"{machine.describe(device)}; torch {torch.__version__}")
-    print(ROW.format("case", "input", "error", "ms", "reference ms", "speed-up", "saved MiB", "reference MiB"))
+    print(ROW.format("case", "input", "error", "ms", "fastest peer", "its ms", "speed-up", "saved MiB", "PyTorch MiB"))
     for index, case in enumerate(chosen, 1):
         try:
-            row = _row(case, device)
+            row = _row(case, device, args.compile)
         except Exception as error:
             row, status = _failure(case, error), 1
         print(row, flush=True)

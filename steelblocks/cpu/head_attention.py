@@ -1,12 +1,10 @@
 from torch import Tensor
 
-from steelblocks.cpu import native
-from steelblocks.cpu.tensors import empty_image, image, restore
-from steelblocks.ops.head_attention import values
+from steelblocks.cpu.matrices import attention
+from steelblocks.cpu.tensors import image, restore
+from steelblocks.ops.head_attention import WIDTHS, as_map, split, values
 
 
 def forward(x: Tensor) -> list[Tensor]:
-    n, channels, height, width = x.shape
-    result = empty_image(n, channels // 2, height, width)
-    native.head_attention_forward(input=image(x), result=result)
-    return [restore(result, x), values(x)]
+    query, key, value = split(image(x))
+    return [restore(as_map(attention(query, key, value, WIDTHS[0] ** -0.5), x), x), values(x)]

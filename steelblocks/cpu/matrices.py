@@ -21,7 +21,7 @@ def product(left: Tensor, right: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """`scaled_dot_product_attention` without a mask. The heads of a position lie side by side, as the next layer wants."""
+    """`scaled_dot_product_attention` without a mask. In memory, a position's heads lie side by side."""
     n, heads, positions, _ = query.shape
     result = empty(n, positions, heads, value.shape[3]).transpose(1, 2)
     native.attend(query=_batched(query, (n, heads)), key=key, value=value, result=result, scale=scale)

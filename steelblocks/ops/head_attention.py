@@ -13,13 +13,13 @@ from steelblocks.ops.operation import Operation, for_inference
 WIDTHS = (32, 32, 64)
 
 
-def _split(x: Tensor) -> tuple[Tensor, ...]:
+def split(x: Tensor) -> tuple[Tensor, ...]:
     n, channels, height, width = x.shape
     heads = x.permute(0, 2, 3, 1).reshape(n, height * width, channels // sum(WIDTHS), sum(WIDTHS))
     return heads.transpose(1, 2).split(list(WIDTHS), 3)
 
 
-def _as_map(heads: Tensor, like: Tensor) -> Tensor:
+def as_map(heads: Tensor, like: Tensor) -> Tensor:
     n, channels, height, width = like.shape
     return heads.transpose(1, 2).reshape(n, height, width, channels // 2).permute(0, 3, 1, 2)
 
@@ -30,14 +30,14 @@ def empty_values(x: Tensor) -> Tensor:
 
 
 def values(x: Tensor) -> Tensor:
-    heads, result = _split(x)[2].transpose(1, 2), empty_values(x)
+    heads, result = split(x)[2].transpose(1, 2), empty_values(x)
     result.permute(0, 2, 3, 1).view_as(heads).copy_(heads)
     return result
 
 
 def reference(x: Tensor) -> list[Tensor]:
-    query, key, value = _split(x)
-    return [_as_map(F.scaled_dot_product_attention(query, key, value), x), _as_map(value, x)]
+    query, key, value = split(x)
+    return [as_map(F.scaled_dot_product_attention(query, key, value), x), as_map(value, x)]
 
 
 def _outputs(x: Tensor) -> list[Tensor]:

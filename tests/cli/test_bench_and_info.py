@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from steelblocks import backends
-from steelblocks.bench import probes
+from steelblocks.bench import peers, probes
 from steelblocks.cli import bench, main
 
 
@@ -16,11 +16,22 @@ def _one_call_for_each_figure(monkeypatch):
 def test_bench_gives_error_times_and_memory(capsys):
     assert main(["bench", "16to8-training", "--batch-size", "1", "--device", "cpu"]) == 0
     _, _, row = capsys.readouterr().out.splitlines()
-    name, shape, error, ours, reference, speed_up, saved, reference_saved = row.split()
-    assert (name, shape) == ("repconv_16to8-training", "1x16x160x160")
+    name, shape, error, ours, peer, reference, speed_up, saved, reference_saved = row.split()
+    assert (name, shape, peer) == ("repconv_16to8-training", "1x16x160x160", "PyTorch")
     assert float(error) < 1e-3
     assert float(speed_up.rstrip("x")) == pytest.approx(float(reference) / float(ours), rel=0.05, abs=0.06)
     assert 16 * 160 * 160 * 4 / 2**20 < float(saved) <= float(reference_saved)
+
+
+def test_bench_gives_the_ratio_over_the_fastest_peer_that_is_right(capsys, monkeypatch):
+    """ONNX Runtime's deformable convolution is many times faster than torchvision's or ours in plain PyTorch."""
+    arguments = ["bench", "deform_dw5-inference-contiguous", "--device", "cpu"]
+    assert main(arguments) == 0
+    assert capsys.readouterr().out.split()[-3] in ("onnxruntime", "openvino")
+    for runtime in ("onnxruntime_step", "openvino_step"):
+        monkeypatch.setattr(peers, runtime, lambda model, inputs: lambda: [inputs[0]])
+    assert main(arguments) == 0
+    assert capsys.readouterr().out.split()[-3] in ("PyTorch", "torchvision")
 
 
 def test_bench_gives_no_figure_for_a_wrong_result(capsys, monkeypatch):

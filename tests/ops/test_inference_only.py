@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from steelblocks.cpu.tensors import pixel_map
 from steelblocks.ops import decode, head_attention, joined_conv, max_pool, pool_pyramid
 from tests.calls import Calls
 from tests.maps import LAYOUTS, assert_all_close, feature_map, widened
@@ -62,3 +63,10 @@ def test_max_pool(instruction_set, size, stride, padding, ceil_mode):
     assert max_pool.operation.backend(x, **options) == "cpu"
     actual, expected = max_pool.operation(x, **options), max_pool.reference(x, **options)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [1, 5, 16, 37])
+def test_an_images_planes_become_pixels(instruction_set, width):
+    x = torch.randn(2, 3, 7, width)
+    assert torch.equal(pixel_map(x), x)
+    assert pixel_map(x).is_contiguous(memory_format=torch.channels_last)
