@@ -61,7 +61,7 @@ def convert(
 ) -> Tensor:
     """Channels-last, with zeros in any further channels."""
     is_image = channels == ALIGNMENT and x.dtype == torch.float32 and x.stride(3) == 1  # the kernel reads its planes
-    result = empty_image(len(x), channels, *x.shape[2:], dtype)
+    result = empty_image(len(x), channels, x.shape[2], x.shape[3], dtype)
     native.convert(
         input=x if is_image else pixel_map(x), input_encoding=encoding, result=result, result_encoding=result_encoding
     )
@@ -72,9 +72,9 @@ def convolve(
     parts: Sequence[Tensor],
     layer: Prepared,
     skip: Tensor | None,
-    encodings: Sequence[Tensor | None],
+    encodings: tuple[Tensor | None, Tensor | None, Tensor | None],
     *,
-    shape: Sequence[int],
+    shape: tuple[int, int, int, int],
     dtype: torch.dtype,
     window: Sequence[int] | None,
     activation: str,

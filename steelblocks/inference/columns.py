@@ -36,7 +36,8 @@ def linear_as_convolutions(graph: Graph) -> None:
             node.update_kwarg("filters", add_before(node, layers.in_dtype, named["filters"], value.dtype))
             continue
         for name in ("input", "skip"):
-            if (x := named.get(name)) not in columns:
+            x: Any = named.get(name)
+            if x not in columns:
                 columns[x] = column = add_before(node, _as_column, x)
                 column.meta["value"] = _column_like(value_of(x))
             named[name] = columns[x]

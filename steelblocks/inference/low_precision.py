@@ -1,7 +1,7 @@
 """Runs a graph's convolutions in bf16 or INT8 on the CPU, and keeps the maps between them in that format.
 
-A layer writes the format that its readers take. A map that anything else reads stays in fp32, and is converted for
-the layers among its readers.
+A layer writes the format that its readers take. Our other operations work on bf16 maps in either precision, where the
+processor has it. A map that anything else reads stays in fp32, and is converted for the layers among its readers.
 """
 
 import collections
@@ -17,7 +17,8 @@ from torch.fx import Graph, Node
 from steelblocks import backends
 from steelblocks.inference import joins, layers, lowering
 from steelblocks.inference.calibration import ERROR, Calibration, Ranges, range_of
-from steelblocks.inference.graph import add_before, aten, become, constants_of, is_pure, packet_of, value_of
+from steelblocks.inference.canonical import call_operation
+from steelblocks.inference.graph import add_before, aten, become, constants_of, packet_of, value_of
 from steelblocks.inference.routes import by_channel, channels_of, is_fp32_map, routes_of
 from steelblocks.ops import max_pool, pool_pyramid
 from steelblocks.ops.quantise import encoding_for
@@ -25,6 +26,7 @@ from steelblocks.ops.quantise import encoding_for
 DTYPES = {"bf16": torch.bfloat16, "int8": torch.uint8}
 MAX_ERROR = 0.03  # of one layer's output in INT8, as a share of its size. Above it, the layer stays in higher precision
 FEW_WEIGHTS = 1 << 18  # a layer of fewer on a single pixel, as in a squeeze-and-excitation gate, takes no time
+_ON_BF16 = {"pixel_mlp", "strip_gate", "attention", "pool", "unpool", "blend", "eca", "gate"}  # and give bf16 too
 
 
 @dataclasses.dataclass
@@ -56,9 +58,10 @@ class _Reduction:
         convolutions = graph.find_nodes(op="call_function", target=layers.convolve)
         operands = {node: self._operand(node) for node in convolutions if node not in constants}
         self.operands = {node: dtype for node, dtype in operands.items() if dtype != torch.float32}
+        self.blocks = {node: maps for node in graph.nodes if (maps := self._maps_in_bf16(node, constants))}
         self.wanted = self._find_wanted()
         self.formats: dict[Node, _Format] = collections.defaultdict(_Format)
-        self._converted: dict[tuple[Node, torch.dtype], Node] = {}
+        self._converted: dict[tuple[Node, torch.dtype, int], Node] = {}
 
     def _range(self, node: Node) -> Tensor | None:
         return range_of(node, self.routes, self.precision.ranges)
@@ -85,6 +88,12 @@ class _Reduction:
             return torch.uint8
         return self.higher
 
+    def _maps_in_bf16(self, node: Node, constants: set[Node]) -> list[Node]:
+        """The maps of a norm or of one of our operations, if it is to run on bf16."""
+        is_block = node.target is layers.normalise or (node.target is call_operation and node.args[0] in _ON_BF16)
+        maps = [x for x in node.all_input_nodes if x not in constants] if is_block else []
+        return maps if self.higher == torch.bfloat16 and all(map(is_fp32_map, maps)) else []
+
     def _find_wanted(self) -> dict[Node, set[torch.dtype]]:
         """The formats that each map's readers ask for."""
         wanted: dict[Node, set[torch.dtype]] = collections.defaultdict(set)
@@ -93,14 +102,17 @@ class _Reduction:
                 input, dtype = node.kwargs["input"], self.operands[node]
                 if dtype is not None:
                     wanted[input].add(torch.float32 if channels_of(input) % self.kernels.ALIGNMENT else dtype)
+            elif node in self.blocks:
+                for x in self.blocks[node]:
+                    wanted[x].add(torch.bfloat16)
             else:
-                is_route = node in self.routes or (node.users and all(self._is_piece(user) for user in node.users))
                 for x in node.all_input_nodes:
-                    wanted[x] |= wanted[node] if is_route else {torch.float32}
+                    wanted[x] |= wanted[node] if self._only_routes(node) else {torch.float32}
         return wanted
 
-    def _is_piece(self, node: Node) -> bool:
-        return node.target is operator.getitem and node in self.routes
+    def _only_routes(self, node: Node) -> bool:
+        are_pieces = (user.target is operator.getitem and user in self.routes for user in node.users)
+        return node in self.routes or (bool(node.users) and all(are_pieces))
 
     def _storage(self, node: Node) -> torch.dtype:
         wanted = self.wanted[node] or {self.precision.dtype}
@@ -119,13 +131,11 @@ class _Reduction:
         node.meta["tensor"] = self.precision.encodings.setdefault(encoding.numpy().tobytes(), encoding.contiguous())
         return node
 
-    def _in_format(self, x: Node, dtype: torch.dtype, before: Node) -> Node:
-        """Also makes the channels whole words."""
+    def _in_format(self, x: Node, dtype: torch.dtype, before: Node, padding: int = 0) -> Node:
         old, channels = self.formats[x], channels_of(x)
-        padding = 0 if dtype == torch.float32 else -channels % self.kernels.ALIGNMENT
         if old.dtype == dtype and not padding:
             return x
-        if (x, dtype) not in self._converted:
+        if (x, dtype, padding) not in self._converted:
             new = self._fresh_format(x, dtype)
             if new.encoding is not None and padding:
                 new = new._replace(encoding=F.pad(new.encoding, (0, padding), value=1))
@@ -133,8 +143,8 @@ class _Reduction:
             node = add_before(
                 before, self.kernels.convert, x, encodings[0], dtype, encodings[1], channels + padding, like=x
             )
-            self._converted[x, dtype], self.formats[node] = node, new
-        return self._converted[x, dtype]
+            self._converted[x, dtype, padding], self.formats[node] = node, new
+        return self._converted[x, dtype, padding]
 
     def _route(self, node: Any) -> None:
         runs = self.routes[node]
@@ -153,7 +163,7 @@ class _Reduction:
     def _layer(self, node: Any) -> None:
         named, dtype, input = node.kwargs, self.operands[node], node.kwargs["input"]
         channels, skip, fused = channels_of(input), named.get("skip"), node.meta.setdefault("fused", [])
-        input = input if dtype is None else self._in_format(input, dtype, node)
+        input = input if dtype is None else self._in_format(input, dtype, node, -channels % self.kernels.ALIGNMENT)
         parts, window = [input], named["geometry"].window
         if input in self.routes and joins.is_join(input) and not input.meta["reason"]:
             pieces = joins.parts_of(input)
@@ -169,12 +179,24 @@ class _Reduction:
         node.meta.setdefault("precision", {torch.uint8: "in INT8", torch.bfloat16: "in bf16"}.get(given.dtype))
         become(node, self.kernels.convolve, parts, layer, skip, encodings, **options)
 
+    def _block(self, node: Node) -> None:
+        for x in self.blocks[node]:
+            node.replace_input_with(x, self._in_format(x, torch.bfloat16, node))
+        results = [node] if node.target is layers.normalise else [user for user in node.users if user.args[1] == 0]
+        self.formats.update(dict.fromkeys(results, _Format(torch.bfloat16)))
+        node.meta["precision"] = "on bf16 maps"
+
     def run(self) -> None:
         for node in list(self.graph.nodes):
             if node in self.routes:
                 self._route(node)
-            elif node in self.operands and is_pure(node):
+            elif node in self.operands:
                 self._layer(node)
+            elif node in self.blocks:
+                self._block(node)
+            elif not self._only_routes(node):
+                for x in [x for x in node.all_input_nodes if self.formats[x].dtype != torch.float32]:
+                    node.replace_input_with(x, self._in_format(x, torch.float32, node))
 
 
 def reduce_precision(graph: Graph, precision: Precision) -> None:

@@ -96,7 +96,7 @@ class Plan:
                 self._exact = Steps(graph, cache)
                 reduce_precision(graph, precision)
             lowering.lower(graph)
-        self._steps = Steps(graph, cache, precision.calibration and precision.calibration.watch(graph))
+        self._steps = Steps(graph, cache, precision.calibration.watch(graph) if precision.calibration else None)
         self.lines, fixed = report.describe(graph), constants_of(graph)
         self._is_fixed = [x in fixed for x in output.args[0]]
 

@@ -8,7 +8,7 @@ from steelblocks.inference import layers
 from steelblocks.inference.canonical import call_operation
 from steelblocks.inference.graph import aten, packet_of
 
-_WORDS = {aten.cat: "concatenation", aten.add: "sum"}
+_WORDS = {aten.cat: "concatenation", aten.add: "sum", layers.normalise: "batch_norm"}
 
 
 def describe(graph: Graph) -> list[str]:
@@ -21,7 +21,7 @@ def describe(graph: Graph) -> list[str]:
             remarks = [node.meta.get("precision"), reason and f"not folded: {reason}"]
             lines.append(", ".join(filter(None, [f"{place}: {work}", *remarks])))
         elif node.target is call_operation:
-            lines.append(f"{place}: {node.args[0]}")
+            lines.append(", ".join(filter(None, [f"{place}: {node.args[0]}", node.meta.get("precision")])))
         elif reason:
             what = node.args[1] if node.target is layers.activate else _WORDS[packet_of(node)]
             lines.append(f"{place}: {what}, not fused: {reason}")

@@ -13,7 +13,7 @@ from steelblocks.ops.operation import Operation, for_inference
 def reference(
     x: Tensor, *, size: Sequence[int], stride: Sequence[int], padding: Sequence[int], ceil_mode: bool
 ) -> list[Tensor]:
-    return [F.max_pool2d(x, size, stride, padding, ceil_mode=ceil_mode)]
+    return [F.max_pool2d(x, list(size), list(stride), list(padding), ceil_mode=ceil_mode)]
 
 
 def result_shape(

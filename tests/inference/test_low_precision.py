@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import torchvision
 from torch import nn
 
-from steelblocks import backends, calibrate, create_model, deploy, explain
+from steelblocks import ECA, LWGA, backends, calibrate, create_model, deploy, explain
 from steelblocks.cpu import low_precision
 from tests.inference.models import Model, leaves, lines_of, unit
 from tests.inference.test_rewrites import random_network
@@ -77,6 +77,7 @@ def test_odd_widths_and_linear_layers(precision):
 def test_detectors(precision, name):
     fast = reduced(create_model(name, 3), precision, (2, 3, 64, 96), (0.1, 0.2), torch.rand)
     assert explain(fast).count("in bf16") + explain(fast).count("in INT8") > 60
+    assert "did not see" not in explain(fast)
     assert name != "yolo11n" or precision != "bf16" or conversions(fast) <= 3
 
 
@@ -137,3 +138,18 @@ def test_without_the_instructions_it_says_so_and_stays_exact(monkeypatch):
     with pytest.warns(backends.FallbackWarning, match="stays in fp32"):
         fast = deploy(model, precision="bf16")
     assert torch.equal(fast(x), deploy(model)(x))
+
+
+@pytest.mark.parametrize("mode", ["conv", "pooled", "full"])
+def test_maps_stay_narrow_through_our_blocks(precision, mode):
+    """The model reads one block's result with torch's own operators, which get fp32."""
+
+    def function(m, x):
+        y = m.c(m.b(m.a(x)))
+        return m.d(y), y[:, 4:].exp().mean(1), y
+
+    fast = reduced(
+        Model(function, a=unit(8, 32), b=LWGA(32, mode), c=ECA(32), d=unit(32)), precision, tolerances=(0.08, 0.15)
+    )
+    if low_precision.has_products(torch.bfloat16):
+        assert explain(fast).count("pixel_mlp, on bf16 maps") == 2
