@@ -16,6 +16,8 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten  # libraries register their classes here
 
+from steelblocks.parameters import PLAIN_TYPES
+
 __all__ = ["BatchNorm", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
 dict_version = torch._C._dynamo.guards.dict_version  # changes when a dict does, on every Python; it imports no compiler
@@ -101,7 +103,7 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
 
 def is_ordinary_tensor(x: Tensor) -> bool:
     """True if its storage and strides tell its values."""
-    if type(x) not in (Tensor, nn.Parameter) or x.layout is not torch.strided:
+    if type(x) not in PLAIN_TYPES or x.layout is not torch.strided:
         return False
     return not (x.is_nested or x.is_quantized or x.is_neg() or x.is_conj() or x.is_meta)
 

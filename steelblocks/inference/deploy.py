@@ -17,6 +17,7 @@ from steelblocks.inference.half import call_in_half, store_in_half
 from steelblocks.inference.low_precision import DTYPES, Precision
 from steelblocks.inference.planner import ATTEMPTS, Planner
 from steelblocks.nn.deform_conv import accelerate
+from steelblocks.parameters import count_changes
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -107,6 +108,7 @@ def _deployed_copy(model: nn.Module, half: bool | None, precision: Precision) ->
         parameter.requires_grad = False
     if isinstance(model, torch.jit.ScriptModule):
         return deployed
+    count_changes(deployed)
     if "forward" in vars(deployed):  # which would hide that of any class
         deployed._own_forward = vars(deployed).pop("forward")
     if not isinstance(deployed, Deployed):

@@ -21,6 +21,7 @@ from steelblocks.inference.plan import Plan, PlanError
 from steelblocks.inference.python_watch import PythonWatch
 from steelblocks.inference.snapshot import Snapshot
 from steelblocks.ops.operation import needs_grad
+from steelblocks.parameters import count_changes
 
 MAX_PLANS = 8
 ATTEMPTS = 3  # a model may fill a cache, or import a module, in its first calls
@@ -192,6 +193,7 @@ class Planner:
     def _plan(self, module: nn.Module, run: functools.partial[Any], key: Hashable, tensors: Sequence[Tensor]) -> Any:
         if not all(plan.snapshot.holds() for plan in self.plans.values()):
             self._drop_stale()
+        count_changes(module)  # also those of parameters that were put in, or unpickled, since `deploy`
         try:
             snapshot, arguments = Snapshot(module, self._runs_hooks), _torch.tree_flatten((run.args[1:], run.keywords))
             result, captured = capture(run, tensors, snapshot)

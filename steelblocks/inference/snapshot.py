@@ -69,7 +69,7 @@ class _Variables:
 class Snapshot:
     """The objects that a model's attributes and code lead to, and the versions and places of the tensors that it read.
 
-    torch does not count a write through `.data` or NumPy. On the CPU a digest of each tensor's values finds those.
+    torch does not count a write through NumPy, or a buffer's `.data`. On the CPU a digest of the values finds those.
 
     Args:
         runs_hooks: The module's own hooks count too, and not only its descendants'.

@@ -31,6 +31,7 @@ from steelblocks import _torch, backends
 from steelblocks._torch import is_transformed
 from steelblocks.layout import is_channels_last, memory_format, with_format
 from steelblocks.ops.track import KERNEL_DTYPES, Running, buffers_for_kernels, track
+from steelblocks.parameters import PLAIN_TYPES
 from steelblocks.tracing import is_exporting
 
 Tensors = Sequence[Tensor | None]
@@ -40,7 +41,7 @@ Buffers = Sequence[Running | None]
 OPERATIONS: dict[Any, "Operation"] = {}  # by the operators that they register
 
 _LIBRARY = torch.library.Library("steelblocks", "DEF")
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
+_PLAIN_TYPES = {*PLAIN_TYPES, type(None)}
 
 
 def _observed(tensors: Tensors) -> bool:

@@ -1,6 +1,7 @@
 """Plans and their replays: as CPU programs, as CUDA graphs, and with a stand-in for those that works on the CPU."""
 
 import gc
+import pickle
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -215,6 +216,7 @@ CHANGES = {
     "cast": lambda model: model.half().float(),
     "inner-cast": lambda model: model.layers.half().float(),
     "in-place": lambda model: model.layers[0].weight[1, 1].mul_(2),
+    "data": lambda model: model.layers[0].weight.data[1, 1].mul_(2),
     "in-inference-mode": in_inference_mode,
     "statistics": lambda model: model.layers[1].running_var.add_(1),
     "state-dict": lambda model: model.state_dict()["layers.1.bias"].add_(1),
@@ -258,6 +260,13 @@ def test_statistics_that_training_has_moved(device, monkeypatch):
     assert replays(model, x)
     model.train()(x + 5)
     assert not is_replayed(model.eval(), x)
+
+
+def test_one_value_of_a_large_weight_counts_through_data():
+    model, x = pickle.loads(pickle.dumps(deploy(Model(formula, layers=unit(2, 3000), gain=1.0)))), image("cpu")
+    assert replays(model, x)
+    model.layers[0].weight.data[1234, 1, 1, 1] = 5
+    assert not is_replayed(model, x)
 
 
 def test_gradients_and_training_are_eager(device):
