@@ -20,6 +20,12 @@ SB_INLINE void with_type_of(const Tensor& tensor, Body body) {
   else body(float{});
 }
 
+// The tensor as a map in fp32 or bf16.
+inline Map float_map(const Tensor& tensor, Shape shape) {
+  require(tensor.required().dtype != DType::kUInt8, "a map has the wrong dtype");
+  return {tensor, shape};
+}
+
 // Lane i of the result is a word of Product::kBFloat16. Only where kHasBFloat16.
 // `in_order` holds values 2i and 2i + 1 of `first` followed by `second`; `interleaved` holds lane i of each.
 #ifdef __AVX512BW__

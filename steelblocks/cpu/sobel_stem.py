@@ -18,7 +18,7 @@ from torch import Tensor
 
 from steelblocks.cpu import native
 from steelblocks.cpu.eca import through_gates
-from steelblocks.cpu.tensors import empty, empty_image
+from steelblocks.cpu.tensors import empty, empty_image, readable
 from steelblocks.layout import is_channels_last
 from steelblocks.ops.edges import sobel_kernels
 from steelblocks.ops.sobel_stem import Norm, needs_branches, result_shape, unpack
@@ -31,6 +31,7 @@ class StemWeights(NamedTuple):
     mix: Tensor
     reduce: Tensor
     norms: Tensor
+    in_bfloat16: bool
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -61,7 +62,7 @@ class Stem:
     g times the normalised input, then the mean of g.
     """
 
-    def __init__(self, image: Tensor, tensors: Sequence[Any], norms: Tensor) -> None:
+    def __init__(self, image: Tensor, tensors: Sequence[Any], norms: Tensor, dtype: torch.dtype | None = None) -> None:
         self.image, self.norms = image, norms
         self.weights, self.given_norms = unpack(tensors)
         self.texture, self.reduce = self.weights.texture.float().contiguous(), self.weights.reduce.float().contiguous()
@@ -72,12 +73,18 @@ class Stem:
         self.channels, self.hidden = self.mix.shape
         self.edges = 2 * image.shape[1]
         self.result_shape = result_shape(image, self.weights)
-        pixels = image.float()
+        pixels = readable(image)
+        self.dtype = dtype or pixels.dtype
         interleaved = pixels.shape[1] == 3 and (pixels.stride(1), pixels.stride(3)) == (1, 3)
         if pixels.stride(3) != 1 and not interleaved:
             pixels = pixels.contiguous()
-        self.pixels, self.packed = pixels, StemWeights(self.texture, self.mix, self.reduce, norms)
-        self.empty_map = empty_image if is_channels_last(image) else empty
+        self.pixels, self.packed = (
+            pixels,
+            StemWeights(self.texture, self.mix, self.reduce, norms, self.dtype is torch.bfloat16),
+        )
+
+    def _empty_map(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return (empty_image if is_channels_last(self.image) else empty)(*shape, dtype=dtype)
 
     def _parts(self, *shape: int) -> Tensor:
         """Room for the sums of each band of each image, with enough bands to load every thread about alike."""
@@ -94,7 +101,7 @@ class Stem:
 
     def result(self) -> tuple[Tensor, Tensor]:
         """The operation's result, and 2×N×C of the features' means and gates. Without ECA the gates are 1."""
-        result, pooled = self.empty_map(*self.result_shape), empty(2, len(self.image), self.channels)
+        result, pooled = self._empty_map(self.result_shape, self.dtype), empty(2, len(self.image), self.channels)
         native.stem_forward(
             image=self.pixels, weights=self.packed, attention=self.attention, result=result, pooled=pooled
         )
@@ -107,7 +114,7 @@ class Stem:
         derivative of SiLU there.
         """
         sums = self._parts(9 * self.channels + 4, self.channels)
-        native.stem_reduction_sums(image=self.pixels, weights=self.packed, grad_output=grad.float(), sums=sums)
+        native.stem_reduction_sums(image=self.pixels, weights=self.packed, grad_output=readable(grad), sums=sums)
         return sums.unflatten(0, (len(self.image), -1)).sum(1).float()
 
     def branch_sums(self, grad: Tensor, gates: Tensor, grad_means: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,7 +128,7 @@ class Stem:
         native.stem_branch_sums(
             image=self.pixels,
             weights=self.packed,
-            grad_output=grad.float(),
+            grad_output=readable(grad),
             gates=gates,
             grad_means=grad_means,
             mix_sums=mix_sums,
@@ -131,11 +138,11 @@ class Stem:
 
     def image_gradient(self, grad: Tensor, gates: Tensor, grad_means: Tensor, filters: Tensor) -> Tensor:
         """`filters` gives the hidden channels from the image: hidden×in_channels×3×3."""
-        result = self.empty_map(*self.image.shape).zero_()
+        result = self._empty_map(self.image.shape, torch.float32).zero_()
         native.stem_image_grad(
             image=self.pixels,
             weights=self.packed,
-            grad_output=grad.float(),
+            grad_output=readable(grad),
             gates=gates,
             grad_means=grad_means,
             filters=filters,
@@ -153,9 +160,12 @@ class Stem:
         return torch.cat([sobel_kernels(channels, self.texture) * own_channel[:, :, None, None], self.texture])
 
     @classmethod
-    def forward(cls, image: Tensor, *tensors: Tensor | None, eps: Sequence[float]) -> list[Tensor]:
+    def forward(
+        cls, image: Tensor, *tensors: Tensor | None, eps: Sequence[float], dtype: torch.dtype | None = None
+    ) -> list[Tensor]:
+        """`dtype`, fp32 or bf16, is that of the products and the result, where it is not to be the image's."""
         norms = _table(unpack(tensors)[1], eps)
-        stem = cls(image, tensors, norms)
+        stem = cls(image, tensors, norms, dtype)
         *branches, fusion = stem._columns()
         from_batch = [own for own, norm in zip(branches, stem.given_norms, strict=False) if norm.mean is None]
         if from_batch:

@@ -18,8 +18,8 @@ def _with_huge_pages(x: Tensor) -> Tensor:
     return x
 
 
-def empty(*shape: int) -> Tensor:
-    return _with_huge_pages(torch.empty(shape, dtype=torch.float32, device=_CPU))
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return _with_huge_pages(torch.empty(shape, dtype=dtype, device=_CPU))
 
 
 def empty_image(n: int, channels: int, height: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -36,6 +36,13 @@ def test_half_precision_under_autocast(dtype, tolerance):
     assert_all_close(actual, result_and_gradients(plain.from_block(block).double(), *widened(x)), tolerance)
 
 
+@pytest.mark.parametrize("layout", ["channels_last", "contiguous", "sliced"])
+def test_bfloat16_is_rounded_once(instruction_set, layout):
+    block, x = ECA(21), feature_map(2, 21, 19, 30, dtype=torch.bfloat16, layout=layout, mean=0.5)
+    expected = result_and_gradients(plain.from_block(block).double(), *widened(x))
+    assert_all_close(result_and_gradients(block, x), expected, 1.01 * 2**-8)
+
+
 def test_an_expanded_gradient():
     block, x = ECA(8), feature_map(2, 8, 3, 5)
     grads = [torch.autograd.grad(m(x).sum(), [x, *m.parameters()]) for m in (block, plain.from_block(block))]

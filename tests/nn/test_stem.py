@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from steelblocks import ECA, SobelStem, use_backend
+from steelblocks.cpu import sobel_stem as cpu_stem
 from steelblocks.ops.edges import canny
 from steelblocks.ops.sobel_stem import reference
 from tests.calls import Calls
@@ -231,6 +232,33 @@ def test_half_precision(dtype, tolerance, autocast):
     assert result.dtype == dtype
     assert {grad.dtype for grad in grads} == {x.dtype}
     assert_all_close([result, *grads], expected, tolerance)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "channels", "layout"),
+    [
+        ((2, 3, 47, 66), 16, "channels_last"),
+        ((1, 3, 7, 801), 16, "contiguous"),
+        ((5, 1, 12, 9), 10, "sliced"),  # odd numbers of taps and hidden channels
+        ((2, 4, 19, 13), 32, "transposed"),
+    ],
+)
+def test_bfloat16(instruction_set, shape, channels, layout, training):
+    block, x = trained(shape[1], channels).train(training), image(*shape, layout=layout, dtype=torch.bfloat16)
+    result, image_grad, *_ = equals_plain(block, x, 3e-2, layout)
+    assert result.dtype == image_grad.dtype == torch.bfloat16
+
+
+@torch.no_grad()
+def test_a_result_in_bfloat16_from_an_image_in_fp32(instruction_set):
+    block, x = trained().eval(), image(2, 3, 20, 31, layout="contiguous")
+    with Calls(["sobel_stem"]) as calls:
+        expected = block(x)
+    ((_, (tensors, _), options),) = calls.ours
+    result, *_ = cpu_stem.forward(*tensors, **options, dtype=torch.bfloat16)
+    assert result.dtype == torch.bfloat16
+    assert_all_close([result], [expected], 3 * 2**-8)
 
 
 def test_sums_repeat_bit_for_bit(instruction_set):

@@ -6,8 +6,10 @@
 // Tiles are in fp32. If the parts are in bf16, and the processor can multiply that, each product rounds its operands.
 #include <cmath>
 
+#include "cpu/bfloat16.h"
 #include "cpu/partial_sums.h"
 #include "cpu/pixel_blocks.h"
+#include "cpu/rough_steps.h"
 #include "cpu/rounded_products.h"
 #include "cpu/statistics.h"
 
@@ -65,11 +67,16 @@ void copy_in(const Map& map, Range pixels, Block to, Index column = 0) {
   });
 }
 
-// The tensor as a map in fp32 or bf16.
-Map float_map(const Tensor& tensor, Shape shape) {
-  require(tensor.required().dtype != DType::kUInt8, "a map has the wrong dtype");
-  return {tensor, shape};
-}
+// GELU and its derivative, roughly if they are about to be rounded.
+struct Gelu {
+  bool is_rough;
+  SB_INLINE Vec operator()(Vec x) const { return is_rough ? x * kRoughNormalCdf(x) : activate<Activation::kGelu>(x); }
+  SB_INLINE Vec derivative(Vec x, Vec& value) const {
+    if (!is_rough) return sb::derivative<Activation::kGelu>(x, value);
+    value = (*this)(x);
+    return kRoughGeluDerivative(x);
+  }
+};
 
 // A BatchNorm as shift + scale·(value - mean), padded to whole vectors.
 struct Norm {
@@ -148,6 +155,7 @@ struct HiddenMap {
 void SB_KERNEL(pixel_mlp_forward, const std::vector<Tensor>& parts, const Network& network, bool gated,
                const std::optional<Residual>& residual, const Tensor& statistics, const Tensor& result) {
   const Mlp mlp(parts, network);
+  const Gelu gelu{mlp.product == Product::kBFloat16};
   const Tensor &mean = network.norm.mean, &variance = network.norm.variance;
   const Index channels = mlp.shape.c, hidden = mlp.hidden;
   const PixelMap out(result.required(), mlp.shape),
@@ -189,7 +197,7 @@ void SB_KERNEL(pixel_mlp_forward, const std::vector<Tensor>& parts, const Networ
         if (!values.kept) multiply(rows, hidden, in, channels, expand, h);
         norm.apply(h, rows, hidden, [=](Index r, Index c, Index, Vec value) SB_LAMBDA {
           __builtin_prefetch(h.row(r + 8) + c);
-          store(a.row(r) + c, activate<Activation::kGelu>(value));
+          store(a.row(r) + c, gelu(value));
         });
         multiply(rows, channels, a, hidden, reduce, z);
         if (gated) {
@@ -216,6 +224,7 @@ void SB_KERNEL(pixel_mlp_forward, const std::vector<Tensor>& parts, const Networ
 void SB_KERNEL(pixel_mlp_backward, const std::vector<Tensor>& parts, const Network& network, bool gated,
                const Tensor& statistics, const Tensor& grad_output, const Gradients& grads) {
   const Mlp mlp(parts, network);
+  const Gelu gelu{mlp.product == Product::kBFloat16};
   const Index channels = mlp.shape.c, hidden = mlp.hidden;
   const Map grad = float_map(grad_output, mlp.shape);
   const PixelMap grad_x(grads.input, mlp.shape);
@@ -241,7 +250,7 @@ void SB_KERNEL(pixel_mlp_backward, const std::vector<Tensor>& parts, const Netwo
       copy_in(grad, pixels, dz);
       multiply(rows, hidden, dz, channels, reduce_back, g);
       return norm.apply(h, rows, hidden, [=](Index r, Index c, Index, Vec value) SB_LAMBDA {
-        store(g.row(r) + c, load(g.row(r) + c) * derivative<Activation::kGelu>(value, value));
+        store(g.row(r) + c, load(g.row(r) + c) * gelu.derivative(value, value));
         store(a.row(r) + c, value);
       });
     }
@@ -250,7 +259,7 @@ void SB_KERNEL(pixel_mlp_backward, const std::vector<Tensor>& parts, const Netwo
     copy_in(grad, pixels, grad_tile);
     const Block derivatives = derivative_tile, grad_block = grad_tile, direct = grad_x.target(pixels, direct_terms);
     norm.apply(h, rows, hidden, [=](Index r, Index c, Index, Vec value) SB_LAMBDA {
-      store(derivatives.row(r) + c, derivative<Activation::kGelu>(value, value));
+      store(derivatives.row(r) + c, gelu.derivative(value, value));
       store(a.row(r) + c, value);
     });
     multiply(rows, channels, a, hidden, reduce, dz);

@@ -1,5 +1,4 @@
 // The Sobel stem's gradients. Each pass works the forward pass out again, chunk by chunk, from the image.
-#include "cpu/reformat.h"
 #include "cpu/sobel_stem/sobel_stem.h"
 
 namespace sb::stem {
@@ -11,13 +10,13 @@ constexpr int kTaps[9] = {4, 3, 5, 1, 7, 0, 2, 6, 8}, kFirstTap[kPhases + 1] = {
 // The result's gradient, and the stride-2 convolution that carries it back to the gated features.
 struct Reduction {
   const Stem& stem;
-  const Strided<float> grad;
+  const StridedValues grad;
   const Scratch<Index> rows;  // for each of kTaps and each channel, in a window that `read` has filled
   const Matrix transposed[kPhases];
 
   Reduction(const Stem& stem, const Tensor& grad_output)
       : stem(stem),
-        grad(grad_output.required().strided(stem.result_shape())),
+        grad(grad_output.required(), stem.result_shape()),
         rows(9 * stem.channels),
         transposed{of_phase(0), of_phase(1), of_phase(2), of_phase(3)} {
     for (Index k = 0; k < 9 * stem.channels; ++k) {
@@ -28,7 +27,7 @@ struct Reduction {
 
   Matrix of_phase(int phase) const {
     const Index c = stem.channels;
-    return Matrix(c, (kFirstTap[phase + 1] - kFirstTap[phase]) * c,
+    return Matrix(c, (kFirstTap[phase + 1] - kFirstTap[phase]) * c, stem.rounds,
                   [&](Index i, Index k) { return stem.reduce[(k % c * c + i) * 9 + kTaps[kFirstTap[phase] + k / c]]; });
   }
 
@@ -39,9 +38,9 @@ struct Reduction {
     stem.grid.for_runs(chunk.begin, chunk.begin + chunk.length + 1,
                        [&](Index cell, Index row, Index column, Index count) {
                          for (Index y = 0; y < 2 && row + y < grad.h; ++y)
-                           reformat_block(grad.at(chunk.image, 0, row + y, column),
-                                          window + y * stem.channels * kRow + cell - chunk.begin,
-                                          {stem.channels, grad.c_step, kRow}, {count, grad.w_step, 1});
+                           reformat_values(grad.at(chunk.image, 0, row + y, column),
+                                           window + y * stem.channels * kRow + cell - chunk.begin,
+                                           {stem.channels, grad.c_step, kRow}, {count, grad.w_step, 1});
                        });
   }
 
@@ -61,7 +60,7 @@ void SB_KERNEL(stem_reduction_sums, const Tensor& image, const StemWeights& weig
   const Matrix fusion = stem.folded(stem.mix, c, stem.hidden, stem.hidden, Stage::kNormalised);
   for_parts(stem, sums, [&](Index part, Index n, Range chunks) {
     Chunk chunk(stem);
-    const Scratch<> window(reduction.window_size()), hidden(stem.hidden * kRow), fused(c * kRow), back(c * kRow);
+    const Scratch<> window(reduction.window_size()), hidden(room_for(stem.hidden)), fused(c * kRow), back(c * kRow);
     const PartSums sum(totals + part * size, size);
     for (Index number = chunks.begin; number < chunks.end; ++number) {
       chunk.read(n, number);
@@ -69,6 +68,7 @@ void SB_KERNEL(stem_reduction_sums, const Tensor& image, const StemWeights& weig
       const Index length = chunk.length;
       for (int phase = 0; phase < kPhases; ++phase) {
         const int32_t* const mask = chunk.mask(phase);
+        const bool rounds = stem.rounds;
         branches.run(chunk, phase, hidden);
         combine(fusion, hidden, stem.consecutive, length, fused);
         reduction.carry_back(window, phase, length, back);
@@ -79,7 +79,7 @@ void SB_KERNEL(stem_reduction_sums, const Tensor& image, const StemWeights& weig
           for (Index i = 0; i < length; i += kLanes) {
             const Vec u = load(row + i);
             Vec value;
-            const Vec s = keep(derivative<Activation::kSilu>(u * weight + bias, value), mask + i),
+            const Vec s = keep(silu_derivative(rounds, u * weight + bias, value), mask + i),
                       ds = load(row_grad + i) * s;
             store(row + i, keep(value, mask + i));
             lanes[0] += ds * u, lanes[1] += ds, lanes[2] += s * u, lanes[3] += s;
@@ -87,7 +87,8 @@ void SB_KERNEL(stem_reduction_sums, const Tensor& image, const StemWeights& weig
           SB_UNROLLED_FOR (int term = 0; term < 4; ++term) sum[(9 * c + term) * c + k] += sum_lanes(lanes[term]);
         }
         for (int t = kFirstTap[phase]; t < kFirstTap[phase + 1]; ++t)
-          correlate(window + reduction.rows[t * c], c, fused, stem.consecutive, c, length, sum + kTaps[t] * c * c);
+          correlate(window + reduction.rows[t * c], c, fused, stem.consecutive, c, length, stem.rounds,
+                    sum + kTaps[t] * c * c);
       }
     }
   });
@@ -106,7 +107,7 @@ struct Descent {
         reduction(stem, grad_output),
         branches(stem, Stage::kNormalised),
         fusion(stem.folded(stem.mix, stem.channels, stem.hidden, stem.hidden, Stage::kNormalised)),
-        unmix(stem.hidden, stem.channels, [&](Index k, Index o) { return stem.mix[o * stem.hidden + k]; }),
+        unmix(stem.hidden, stem.channels, stem.rounds, [&](Index k, Index o) { return stem.mix[o * stem.hidden + k]; }),
         gates(gates.required().dense(2 * stem.image.n * stem.channels)),
         grad_means(grad_means.required().dense(2 * stem.norm_count)) {}
 
@@ -123,14 +124,16 @@ struct Descent {
 struct Rows {
   const Descent& descent;
   const Stem& stem = descent.stem;
-  const Scratch<> window{descent.reduction.window_size()}, normalised{stem.hidden * kRow}, hidden{stem.hidden * kRow},
-      fused{stem.channels * kRow}, fused_grad{stem.channels * kRow}, hidden_grad{stem.hidden * kRow};
+  const Scratch<> window{descent.reduction.window_size()}, normalised{room_for(stem.hidden)},
+      hidden{room_for(stem.hidden)}, fused{stem.channels * kRow}, fused_grad{stem.channels * kRow},
+      hidden_grad{room_for(stem.hidden)};
 
   // Leaves in `fused_grad` the gradient of the fusion's convolution, and in `hidden_grad` that of the branches'
   // BatchNorms.
   void run(const Chunk& chunk, int phase) const {
     const Index length = chunk.length;
     const int32_t* const mask = chunk.mask(phase);
+    const bool rounds = stem.rounds;
     descent.branches.run(chunk, phase, normalised);
     for (Index k = 0; k < stem.hidden; ++k) {
       const float weight = stem.weight(k), bias = stem.bias(k);
@@ -139,7 +142,7 @@ struct Rows {
       for (Index i = 0; i < length; i += kLanes) {
         const Vec x = keep(load(row + i), mask + i);
         Vec value;
-        store(derivatives + i, derivative<Activation::kSilu>(x * weight + bias, value));
+        store(derivatives + i, silu_derivative(rounds, x * weight + bias, value));
         store(values + i, value);
         store(row + i, x);
       }
@@ -154,17 +157,21 @@ struct Rows {
       float *const row = fused + k * kRow, *const row_grad = fused_grad + k * kRow;
       for (Index i = 0; i < length; i += kLanes) {
         const Vec u = load(row + i);
-        const Vec grad = (load(row_grad + i) * gate + offset) * derivative<Activation::kSilu>(u * weight + bias);
+        Vec value;
+        const Vec grad = (load(row_grad + i) * gate + offset) * silu_derivative(rounds, u * weight + bias, value);
         store(row_grad + i, keep(through_norm(grad, u), mask + i));
       }
     }
-    combine_tiles(descent.unmix, fused_grad, stem.consecutive, length,
-                  [out = hidden_grad.data()](Index k, Index i, const Tile& tile) SB_LAMBDA {
-                    SB_UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
-                      float* const to = out + k * kRow + i + v * kLanes;
-                      store(to, load(to) * tile[v]);
-                    }
-                  });
+    with_rounding(rounds, [&](auto rounding) {
+      combine_tiles<rounding()>(descent.unmix, fused_grad, stem.consecutive, length,
+                                [out = hidden_grad.data(), count = stem.hidden](Index k, Index i, const TwoTiles& tiles)
+                                    SB_LAMBDA {
+                                      SB_UNROLLED_FOR (int t = 0; t < 2 * kVectors; ++t) {
+                                        float* const to = out + k * kRow + i + place(t);
+                                        if (k + t / kVectors < count) store(to, load(to) * tiles[t]);
+                                      }
+                                    });
+    });
   }
 };
 
@@ -188,7 +195,7 @@ void SB_KERNEL(stem_branch_sums, const Tensor& image, const StemWeights& weights
       const Index length = chunk.length;
       for (int phase = 0; phase < kPhases; ++phase) {
         rows.run(chunk, phase);
-        correlate(rows.fused_grad, c, rows.hidden, stem.consecutive, stem.hidden, length, mix_sum);
+        correlate(rows.fused_grad, c, rows.hidden, stem.consecutive, stem.hidden, length, stem.rounds, mix_sum);
         for (Index k = 0; k < stem.hidden; ++k) {
           Vec sum_product{}, sum_grad{};
           for (Index i = k * kRow; i < k * kRow + length; i += kLanes) {
@@ -199,8 +206,9 @@ void SB_KERNEL(stem_branch_sums, const Tensor& image, const StemWeights& weights
           mix_sum[(c + 1) * stem.hidden + k] += sum_lanes(sum_grad);
         }
         const Index* const patch = stem.patch(phase);
-        correlate(rows.hidden_grad + stem.edges * kRow, half, chunk.window, patch, stem.taps, length, patch_sum);
-        correlate(rows.normalised + stem.edges * kRow, half, chunk.window, patch, stem.taps, length,
+        correlate(rows.hidden_grad + stem.edges * kRow, half, chunk.window, patch, stem.taps, length, stem.rounds,
+                  patch_sum);
+        correlate(rows.normalised + stem.edges * kRow, half, chunk.window, patch, stem.taps, length, stem.rounds,
                   patch_sum + half * stem.taps);
         for (Index tap = 0; tap < stem.taps; ++tap) {
           Vec total{};
@@ -237,14 +245,15 @@ void SB_KERNEL(stem_image_grad, const Tensor& image, const StemWeights& weights,
   const Descent descent(stem, grad_output, gates, grad_means);
   const auto image_grad = grad_image.required().strided(stem.image);
   const float* const taps = filters.required().dense(stem.hidden * stem.taps);
-  const Matrix unfilter(stem.taps, stem.hidden, [&](Index tap, Index k) { return taps[k * stem.taps + tap]; });
+  const Matrix unfilter(stem.taps, stem.hidden, stem.rounds,
+                        [&](Index tap, Index k) { return taps[k * stem.taps + tap]; });
   const Index band = ceil_div(2 * stem.grid.pitch + 2, kChunk), pairs = ceil_div(stem.grid.chunks, 2 * band);
   const Index work = stem.image.n * stem.grid.cells * 9 * stem.channels * stem.channels / kLanes;
   for (Index odd = 0; odd < 2; ++odd)
     parallel_ranges(stem.image.n * pairs, work, [&](Range tasks) {
       Chunk chunk(stem);
       const Rows rows{descent};
-      const Scratch<> window(window_size(stem)), patch_grad(stem.taps * kRow);
+      const Scratch<> window(window_size(stem)), patch_grad(room_for(stem.taps));
       for (Index task = tasks.begin; task < tasks.end; ++task) {
         const Index first = (task % pairs * 2 + odd) * band;
         for (Index number = first; number < std::min(first + band, stem.grid.chunks); ++number) {

@@ -26,10 +26,10 @@ SB_INLINE Vec thirds(const Vec* values) {
 
 // Splits a run of an image row with interleaved channels into a row for each column phase and channel. It writes whole
 // vectors, with zeros past the `available` pixels.
-template <int Channels>
-void split(const float* from, Index available, Index cells, float* even, float* odd) {
+template <int Channels, class T>
+void split(const T* from, Index available, Index cells, float* even, float* odd) {
   for (Index i = 0; i < cells; i += kLanes) {
-    const float* const source = from + 2 * i * Channels;
+    const T* const source = from + 2 * i * Channels;
     const Index left = (available - 2 * i) * Channels;
     Vec values[2 * Channels];
     if (left >= 2 * Channels * kLanes) {
@@ -52,24 +52,30 @@ void split(const float* from, Index available, Index cells, float* even, float* 
   }
 }
 
-template <Activation A>
+template <bool Rounds, bool Activates>
 void sobel(const float* window, const Index* taps, Index length, const float* scale, const float* shift, float* out) {
   const float* row[9];
   SB_UNROLLED_FOR (int t = 0; t < 9; ++t) row[t] = window + taps[t];
   const float x_scale = scale[0], y_scale = scale[1], x_shift = shift[0], y_shift = shift[1];
-  for (Index i = 0; i < length; i += kLanes) {
-    const Vec falling = load(row[8] + i) - load(row[0] + i), rising = load(row[2] + i) - load(row[6] + i);
-    const Vec dx = (load(row[5] + i) - load(row[3] + i)) * 2.0f + (falling + rising);
-    const Vec dy = (load(row[7] + i) - load(row[1] + i)) * 2.0f + (falling - rising);
-    store(out + i, activate<A>(dx * x_scale + x_shift));
-    store(out + kRow + i, activate<A>(dy * y_scale + y_shift));
+  for (Index first = 0; first < length; first += kTile) {
+    TwoTiles tiles;
+    SB_UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
+      const Index i = first + v * kLanes;
+      const Vec falling = load(row[8] + i) - load(row[0] + i), rising = load(row[2] + i) - load(row[6] + i);
+      const Vec dx = (load(row[5] + i) - load(row[3] + i)) * 2.0f + (falling + rising);
+      const Vec dy = (load(row[7] + i) - load(row[1] + i)) * 2.0f + (falling - rising);
+      tiles[v] = dx * x_scale + x_shift, tiles[kVectors + v] = dy * y_scale + y_shift;
+    }
+    if (Activates) silu<Rounds>(tiles);
+    store_tiles(out + first, tiles);
   }
 }
 
 }  // namespace
 
 Stem::Stem(const Tensor& input, const StemWeights& weights)
-    : image(input.strided()),
+    : image(input),
+      rounds(weights.in_bfloat16 && kHasBFloat16),
       grid(image),
       taps(9 * image.c),
       edges(2 * image.c),
@@ -82,7 +88,7 @@ Stem::Stem(const Tensor& input, const StemWeights& weights)
       norms(weights.norms.required().dense(5 * norm_count)),
       consecutive(hidden + channels),
       patch_rows(kPhases * taps) {
-  require(input.count() > 0 && channels >= 2, "expected an image and at least two channels");
+  require(input.count() > 0 && channels >= 2 && channels % 2 == 0, "expected an image and an even number of channels");
   require(norm_count == hidden + channels || norm_count == hidden + 2 * channels, "expected three or four BatchNorms");
   require(image.w == 1 || image.w_step == 1 || (image.c == 3 && image.w_step == 3 && image.c_step == 1),
           "expected an image of contiguous rows");
@@ -107,12 +113,12 @@ float Stem::shift(Index k, Stage stage) const {
 
 Matrix Stem::folded(const float* filter, Index outputs, Index depth, Index first, Stage stage) const {
   return Matrix(
-      outputs, depth, [&](Index o, Index k) { return filter[o * depth + k]; },
+      outputs, depth, rounds, [&](Index o, Index k) { return filter[o * depth + k]; },
       [&](Index o) { return std::pair(scale(first + o, stage), shift(first + o, stage)); });
 }
 
 void Chunk::read(Index n, Index number) {
-  const Strided<float>& x = stem.image;
+  const StridedValues& x = stem.image;
   image = n;
   begin = number * kChunk;
   length = stem.grid.length(number);
@@ -120,13 +126,14 @@ void Chunk::read(Index n, Index number) {
   zero_floats(window, window_size(stem));
   stem.grid.for_runs(begin - 1, begin + length + 1, [&](Index cell, Index row, Index column, Index count) {
     for (Index y = row == 0; y < 4 && 2 * row - 1 + y < x.h; ++y) {
-      const float* const from = x.at(n, 0, 2 * row - 1 + y, 2 * column);
       float* const even = window + window_row(stem, y, 0, 0) + cell - begin;
       float* const odd = window + window_row(stem, y, 1, 0) + cell - begin;
-      if (x.w > 1 && x.w_step == 3) split<3>(from, x.w - 2 * column, count, even, odd);
-      else
-        for (Index c = 0; c < x.c; ++c)
-          split<1>(from + c * x.c_step, x.w - 2 * column, count, even + c * kRow, odd + c * kRow);
+      x.at(n, 0, 2 * row - 1 + y, 2 * column).typed([&](const auto* from) {
+        if (x.w > 1 && x.w_step == 3) split<3>(from, x.w - 2 * column, count, even, odd);
+        else
+          for (Index c = 0; c < x.c; ++c)
+            split<1>(from + c * x.c_step, x.w - 2 * column, count, even + c * kRow, odd + c * kRow);
+      });
     }
   });
 
@@ -142,13 +149,15 @@ void Chunk::read(Index n, Index number) {
 }
 
 void Chunk::fetch_next(int quarter) const {
-  const Strided<float>& x = stem.image;
+  const StridedValues& x = stem.image;
   const Index first = begin + kChunk + quarter * kChunk / 4, planes = x.w_step == 1 ? x.c : 1;
   stem.grid.for_runs(first, first + kChunk / 4, [&](Index, Index row, Index column, Index count) {
     for (Index y = 2 * row + 1; y < std::min(2 * row + 3, x.h);
          ++y)  // the two rows above were read with the last cells
       for (Index c = 0; c < planes; ++c)
-        for (Index i = 0; i < 2 * count * x.w_step; i += kLine) prefetch(x.at(image, c, y, 2 * column) + i);
+        x.at(image, c, y, 2 * column).typed([&](const auto* from) SB_LAMBDA {
+          for (Index i = 0; i < 2 * count * x.w_step; i += kLine * sizeof(float) / sizeof(*from)) prefetch(from + i);
+        });
   });
 }
 
@@ -164,10 +173,10 @@ void Branches::run(const Chunk& chunk, int phase, float* out) const {
   const Stem& stem = chunk.stem;
   chunk.fetch_next(phase);
   const bool activate = stage_ == Stage::kActivated;
+  const auto edge_maps = !activate ? sobel<false, false> : stem.rounds ? sobel<true, true> : sobel<false, true>;
   for (Index k = 0; k < stem.edges; k += 2)
-    (activate ? sobel<Activation::kSilu> : sobel<Activation::kNone>)(chunk.window, stem.patch(phase) + k / 2 * 9,
-                                                                     chunk.length, edge_scale_ + k, edge_shift_ + k,
-                                                                     out + k * kRow);
+    edge_maps(chunk.window, stem.patch(phase) + k / 2 * 9, chunk.length, edge_scale_ + k, edge_shift_ + k,
+              out + k * kRow);
   combine(texture_, chunk.window, stem.patch(phase), chunk.length, out + stem.edges * kRow, activate);
 }
 

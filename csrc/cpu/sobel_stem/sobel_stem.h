@@ -6,6 +6,7 @@
 // intermediate rows stay in the first-level cache.
 #pragma once
 
+#include "cpu/reformat.h"
 #include "cpu/sobel_stem/planar.h"
 #include "entry_point.h"
 
@@ -43,13 +44,15 @@ struct Grid {
 enum class Stage { kRaw, kNormalised, kActivated };
 
 // Contiguous fp32. `Stem` in steelblocks/cpu/sobel_stem.py describes `norms`.
+// The products are `in_bfloat16` only if the processor can multiply that.
 struct StemWeights {
-  SB_FIELDS(Tensor texture, mix, reduce, norms);
+  SB_FIELDS(Tensor texture, mix, reduce, norms; bool in_bfloat16);
 };
 
 // The arguments of every pass. The BatchNorms' channels are numbered together: edges, texture, fusion, reduction.
 struct Stem {
-  const Strided<float> image;
+  const StridedValues image;
+  const bool rounds;  // the operands of its products, to bf16
   const Grid grid;
   const Index taps, edges, channels, hidden, norm_count;
   const float *const texture, *const mix, *const reduce, *const norms;
@@ -93,7 +96,7 @@ struct Chunk {
 class Branches {
  public:
   Branches(const Stem& stem, Stage stage);
-  // Fills stem.hidden consecutive rows.
+  // Fills stem.hidden consecutive rows, which must have `room_for` them.
   void run(const Chunk& chunk, int phase, float* out) const;
 
  private:
