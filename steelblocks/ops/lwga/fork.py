@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from steelblocks import backends
-from steelblocks._torch import is_batched_gradient, is_transformed
-from steelblocks.ops.operation import needs_grad
-from steelblocks.tracing import is_exporting
+from steelblocks._torch import is_batched_gradient
+from steelblocks.ops.operation import is_plain_call, needs_grad
+from steelblocks.ops.track import KERNEL_DTYPES
 
 
 class _Fork(torch.autograd.Function):
@@ -18,21 +18,20 @@ class _Fork(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, whole: Tensor, *groups: Tensor) -> tuple[Tensor, None]:
-        if torch.is_grad_enabled() or is_transformed() or any(map(is_batched_gradient, groups)):
+        grads = whole, *groups
+        if torch.is_grad_enabled() or not is_plain_call(grads) or any(map(is_batched_gradient, grads)):
             return whole + torch.cat(groups, 1), None
-        total = torch.empty_like(whole, memory_format=torch.channels_last)
-        for group, part, target in zip(groups, whole.chunk(len(groups), 1), total.chunk(len(groups), 1), strict=True):
-            torch.add(part, group, out=target)
-        return total, None
+        return backends.kernels_of("cpu", "fork").add_groups(whole, groups), None
 
 
 def fork(x: Tensor, width: int) -> tuple[Tensor, ...]:
     """x, then its groups of `width` channels. On a GPU the extra launches would cost more than the pass saves."""
     if (
-        x.is_cpu
-        and backends.choice.name != "triton"
-        and needs_grad(x)
-        and not (torch.compiler.is_compiling() or is_exporting() or is_transformed())
+        needs_grad(x)
+        and is_plain_call((x,))
+        and x.dtype in KERNEL_DTYPES
+        and x.numel() > 0
+        and backends.candidates(backends.choice.name, backends.device_type(x), "fork", x.get_device())
     ):
         return _Fork.apply(x, width)
     return x, *x.split(width, 1)
