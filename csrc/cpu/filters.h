@@ -7,13 +7,18 @@
 
 namespace sb {
 
+// The step along a view's last two axes, flattened into one.
+template <class View>
+Index flat_step(const View& x) {
+  require(!x || x.h == 1 || x.w == 1 || x.h_step == x.w * x.w_step, "expected a contiguous or channels-last tensor");
+  return x.w > 1 ? x.w_step : x.h > 1 ? x.h_step : 1;
+}
+
 // A tensor whose last two axes flatten into one: contiguous or channels-last weights, offsets and masks.
 struct Flat : Strided<float> {
   Index step;
 
-  Flat(const Strided<float>& view) : Strided<float>(view), step(w > 1 ? w_step : h > 1 ? h_step : 1) {
-    require(!data || h == 1 || w == 1 || h_step == w * w_step, "expected a contiguous or channels-last tensor");
-  }
+  Flat(const Strided<float>& view) : Strided<float>(view), step(flat_step(view)) {}
   // The number of elements, which must fill their memory with no gaps.
   Index dense_count() const {
     const Index count = data ? pixels() * c : 0;

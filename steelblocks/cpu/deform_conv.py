@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from steelblocks.cpu import native
-from steelblocks.cpu.tensors import dense, empty, empty_image, flat, image, restore
+from steelblocks.cpu.tensors import dense, empty, empty_image, flat, readable, readable_image, restore
 from steelblocks.layout import is_channels_last
 from steelblocks.ops.window import flatten, is_depthwise
 
@@ -17,16 +17,22 @@ class Gradients(NamedTuple):
     mask: Tensor | None
 
 
+def _flat_map(x: Tensor) -> Tensor:
+    """`x` readable, in any layout whose last two axes flatten into one."""
+    return readable(x) if x.stride(2) == x.shape[3] * x.stride(3) else readable_image(x)
+
+
 def forward(
     input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, **window: Any
 ) -> list[Tensor]:
     n, _, height, width = offset.shape
     direct = is_depthwise(input, weight) and not is_channels_last(input)  # that kernel writes either format
-    result = empty(n, weight.shape[0], height, width) if direct else empty_image(n, weight.shape[0], height, width)
-    mask = None if mask is None else flat(mask)
+    x = readable(input)
+    result = (empty if direct else empty_image)(n, weight.shape[0], height, width, dtype=x.dtype)
+    mask = None if mask is None else _flat_map(mask)
     native.deform_forward(
-        input=input.float(),
-        offset=flat(offset),
+        input=x,
+        offset=_flat_map(offset),
         weight=flat(weight),
         bias=dense(bias),
         mask=mask,
@@ -47,14 +53,14 @@ def backward(
     mask: Tensor | None,
     **window: Any,
 ) -> list[Tensor | None]:
-    grad = flat(grad) if is_depthwise(input, weight) else image(grad)
-    input, offset, mask = input.float(), flat(offset), None if mask is None else flat(mask)
+    grad = _flat_map(grad) if is_depthwise(input, weight) else readable_image(grad)
+    input, offset, mask = readable(input), _flat_map(offset), None if mask is None else _flat_map(mask)
     needs_input, needs_offset, needs_weight, needs_bias, needs_mask = needs
     grads = Gradients(
         input=torch.empty_like(input) if needs_input else None,
-        offset=torch.empty_like(offset) if needs_offset else None,
+        offset=torch.empty_like(offset, dtype=torch.float32) if needs_offset else None,
         weight=empty(*weight.permute(0, 2, 3, 1).shape) if needs_weight else None,
-        mask=torch.empty_like(mask) if mask is not None and needs_mask else None,
+        mask=torch.empty_like(mask, dtype=torch.float32) if mask is not None and needs_mask else None,
     )
     native.deform_backward(
         input=input,
@@ -66,4 +72,10 @@ def backward(
         window=flatten(**window),
     )
     grad_weight = None if grads.weight is None else restore(grads.weight.permute(0, 3, 1, 2), weight)
-    return [grads.input, grads.offset, grad_weight, grad.sum((0, 2, 3)) if needs_bias else None, grads.mask]
+    return [
+        grads.input,
+        grads.offset,
+        grad_weight,
+        grad.sum((0, 2, 3), dtype=torch.float32) if needs_bias else None,
+        grads.mask,
+    ]

@@ -68,6 +68,24 @@ def test_kernels_equal_torchvision(instruction_set):
             equals_torchvision(seed)
 
 
+def test_bfloat16_maps(instruction_set):
+    """Depthwise, each result is rounded once. Other weights also round both operands of their products."""
+    for seed in range(32):
+        input, offset, weight, bias, *window, mask = random_case(seed)
+        maps = [
+            x if x is None else x.detach().bfloat16().requires_grad_(x.requires_grad) for x in (input, offset, mask)
+        ]
+        maps[1] = offset if seed % 5 == 0 else maps[1]
+
+        def convolve(input, offset, mask, weight, bias, window=window):
+            return deform_conv2d(input, offset, weight, bias, *window, mask)
+
+        actual = result_and_gradients(convolve, *maps, weight, bias, layout=LAYOUTS[seed % 4])
+        roundings = 1.01 if weight.shape[:2] == (input.shape[1], 1) else 3
+        assert actual[0].dtype == torch.bfloat16
+        assert_all_close(actual, result_and_gradients(convolve, *widened(*maps, weight, bias)), roundings * 2**-8)
+
+
 def test_reference_equals_torchvision():
     with use_backend("reference"):
         for seed in range(24):

@@ -14,7 +14,7 @@ namespace {
 
 // The gradients to compute; the others are null. The weights' is O×taps×(C/groups).
 struct Targets {
-  Strided<float> input;
+  StridedValues input;
   Flat offset, mask;
   float* weight;
   bool positions() const { return offset || mask; }
@@ -24,7 +24,7 @@ struct Targets {
 // One thread's buffers, and its work on one slab of channels at a time.
 class Worker {
  public:
-  Worker(const Deformation& d, const Flat& grad, const Targets& to, Index width)
+  Worker(const Deformation& d, const FlatValues& grad, const Targets& to, Index width)
       : d_(d),
         grad_(grad),
         to_(to),
@@ -50,7 +50,8 @@ class Worker {
       const Flat& w = d_.weight;
       const Weights transposed{
           w.at(group * outputs_, part.begin % w.c, 0), part.size(), w.c_step, outputs_, w.n_step, d_.taps, w.step};
-      packed_.push_back(pack(transposed, next));
+      // A pair of rows must not straddle two taps.
+      packed_.push_back(pack_rounded(transposed, outputs_ % 2 ? Product::kFloat32 : d_.product, next));
       next += transposed.packed_size();
     });
   }
@@ -81,23 +82,34 @@ class Worker {
     const auto for_products = [&](auto body) {
       for_groups(channels_, group_channels, [&](Index group, Range part) {
         for (Index t = 0; t < d_.taps; ++t)
-          body(group, part, t, grad_.at(image, group * outputs_, tile.begin),
-               columns_ + t * width_ + part.begin - channels_.begin);
+          body(group, part, t, Block{columns_ + t * width_ + part.begin - channels_.begin, row});
       });
     };
+    // The output's gradient, from the first group in the slab on.
+    const Index first_group = channels_.begin / group_channels;
+    const Range outputs{first_group * outputs_, ceil_div(channels_.end, group_channels) * outputs_};
+    const Values stored = grad_.at(image, outputs.begin, tile.begin);
+    const Scratch<> widened(stored.is_bfloat16 ? tile.size() * outputs.size() : 0);
+    if (stored.is_bfloat16) d_.read(grad_, image, outputs, tile, widened, 1, outputs.size());
+    const auto grad_of = [&](Index group) {
+      const Index skipped = (group - first_group) * outputs_;
+      return stored.is_bfloat16 ? Block{widened + skipped, outputs.size()}
+                                : Block{static_cast<float*>(stored.address) + skipped, grad_.step};
+    };
     if (!packed_.empty())
-      for_products([&](Index group, Range part, Index t, const float* grad, float* columns) {
-        const Right& weights = packed_[group - channels_.begin / group_channels];
-        matmul(tile.size(), part.size(), {grad, grad_.step, 1, outputs_}, weights.from_row(t * outputs_),
-               {columns, row});
+      for_products([&](Index group, Range part, Index t, Block columns) {
+        const Right& weights = packed_[group - first_group];
+        const Index rows_of_a_tap = weights.product == Product::kBFloat16 ? outputs_ / 2 : outputs_;
+        multiply_rounded(tile.size(), part.size(), grad_of(group), outputs_, weights.from_row(t * rows_of_a_tap),
+                         {columns.data, row});
       });
     sweep<false>(image, tile);
     if (to_.weight)
-      for_products([&](Index group, Range part, Index t, const float* grad, const float* columns) {
+      for_products([&](Index group, Range part, Index t, Block columns) {
         float* const sums =
             to_.weight + (group * outputs_ * d_.taps + t) * group_channels + part.begin % group_channels;
-        matmul(outputs_, part.size(), {grad, 1, grad_.step, tile.size()}, Right::row_major(columns, row, part.size()),
-               {sums, d_.taps * group_channels, true});
+        add_outer(outputs_, part.size(), grad_of(group), columns, tile.size(), d_.product,
+                  {sums, d_.taps * group_channels});
       });
   }
 
@@ -227,7 +239,7 @@ class Worker {
   }
 
   const Deformation& d_;
-  const Flat& grad_;
+  const FlatValues& grad_;
   const Targets to_;
   const Index width_, step_, outputs_;
   Samples samples_;
@@ -238,7 +250,7 @@ class Worker {
 };
 
 // Everything in one pass. The threads' shares of an offset group's gradients are added up afterwards.
-void backward_by_slab(const Deformation& d, const Flat& grad, const Targets& all, Index threads) {
+void backward_by_slab(const Deformation& d, const FlatValues& grad, const Targets& all, Index threads) {
   const Index width = d.slab_channels(1), slabs = ceil_div(d.input.c, width);
   const PartialSums offset_sums(all.offset.data, all.offset.dense_count(), threads);
   const PartialSums mask_sums(all.mask.data, all.mask.dense_count(), threads);
@@ -256,7 +268,7 @@ void backward_by_slab(const Deformation& d, const Flat& grad, const Targets& all
   offset_sums.add_up(), mask_sums.add_up();
 }
 
-// Any may be None. The weight's is channels-last.
+// Any may be None. The weight's is channels-last. All but the input's are sums in fp32.
 struct Gradients {
   SB_FIELDS(Tensor input, offset, weight, mask);
 };
@@ -265,9 +277,9 @@ struct Gradients {
 void SB_KERNEL(deform_backward, const Tensor& input, const Tensor& offset, const Tensor& weight, const Tensor& mask,
                const Tensor& grad_output, const Gradients& grads, const Window& window) {
   const Deformation d(input, offset, weight, mask, window);
-  const Flat grad = grad_output.required().strided(d.output);
-  if (!d.is_depthwise()) grad_output.image(d.output);
-  const Targets all{grads.input.strided(d.input), grads.offset.strided(d.offset), grads.mask.strided(d.mask),
+  const FlatValues grad = StridedValues(grad_output.required(), d.output);
+  if (!d.is_depthwise()) float_map(grad_output, d.output);
+  const Targets all{StridedValues(grads.input, d.input), grads.offset.strided(d.offset), grads.mask.strided(d.mask),
                     grads.weight.dense(weight.count())};
   const Index threads = threads_for(2 * d.work()), images = d.input.n;
   if (d.divides_by_slab(threads)) return backward_by_slab(d, grad, all, threads);
@@ -279,7 +291,7 @@ void SB_KERNEL(deform_backward, const Tensor& input, const Tensor& offset, const
     parallel_parts(threads, [&](Index thread) {
       Targets mine = all;
       mine.weight = weight_sums.of(thread);
-      if (!together) mine.input.data = nullptr;
+      if (!together) mine.input.data.address = nullptr;
       Worker worker(d, grad, mine, width);
       const Range run = share(images * d.pixels / unit, threads, thread);
       for_blocks({0, d.input.c}, width, [&](Range channels) {

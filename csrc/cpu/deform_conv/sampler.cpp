@@ -4,15 +4,16 @@ namespace sb {
 
 Deformation::Deformation(const Tensor& input_tensor, const Tensor& offset_tensor, const Tensor& weight_tensor,
                          const Tensor& mask_tensor, const Window& steps)
-    : input(input_tensor.strided()),
+    : input(input_tensor),
+      product(rounded_product(input_tensor)),
       weight(weight_tensor.strided()),
       window(steps, weight.h, weight.w),
       output(window.output(input, weight.n)),
       taps(window.taps()),
       pixels(output.h * output.w),
       offset_groups(offset_tensor.shape().c / (2 * taps)),
-      offset(offset_tensor.strided({output.n, 2 * offset_groups * taps, output.h, output.w})),
-      mask(mask_tensor.strided({output.n, offset_groups * taps, output.h, output.w})) {
+      offset(StridedValues(offset_tensor, {output.n, 2 * offset_groups * taps, output.h, output.w})),
+      mask(StridedValues(mask_tensor, {output.n, offset_groups * taps, output.h, output.w})) {
   require(weight.c > 0 && input.c % weight.c == 0 && weight.n % (input.c / weight.c) == 0,
           "the weight groups do not divide");
   require(offset_groups > 0 && input.c % offset_groups == 0, "the offset groups do not divide");
@@ -30,16 +31,16 @@ Index Deformation::slab_channels(Index wanted) const {
   return std::min(input.c, padded(ceil_div(input.c, slabs)));
 }
 
-void Deformation::read(const Flat& from, Index image, Range channels, Range pixels, float* to, Index channel_step,
+void Deformation::read(const FlatValues& from, Index image, Range channels, Range pixels, float* to, Index channel_step,
                        Index pixel_step) {
-  reformat_block(from.at(image, channels.begin, pixels.begin), to, {channels.size(), from.c_step, channel_step},
-                 {pixels.size(), from.step, pixel_step});
+  reformat_values(from.at(image, channels.begin, pixels.begin), to, {channels.size(), from.c_step, channel_step},
+                  {pixels.size(), from.step, pixel_step});
 }
 
-void Deformation::write(const Flat& to, Index image, Range channels, Range pixels, const float* from,
+void Deformation::write(const FlatValues& to, Index image, Range channels, Range pixels, const float* from,
                         Index channel_step, Index pixel_step) {
-  reformat_block(from, to.at(image, channels.begin, pixels.begin), {channels.size(), channel_step, to.c_step},
-                 {pixels.size(), pixel_step, to.step});
+  reformat_values(from, to.at(image, channels.begin, pixels.begin), {channels.size(), channel_step, to.c_step},
+                  {pixels.size(), pixel_step, to.step});
 }
 
 Samples::Samples(const Deformation& d)
@@ -98,7 +99,7 @@ void Samples::locate(Index image, Index group, Range pixels) {
   rows = {std::max<Index>(0, top), std::min<Index>(d_.input.h, Index(bottom) + 3)};
 }
 
-void Slab::reset(const Strided<float>* source, Index image, Range channels) {
+void Slab::reset(const StridedValues* source, Index image, Range channels) {
   source_ = source, index_ = image, channels_ = channels, filled_ = {};
   zero_floats(memory_, row_pitch() + pitch());
   zero_floats(memory_ + (image_.h + 1) * row_pitch(), 2 * row_pitch());
@@ -116,15 +117,15 @@ void Slab::fill(Index begin, Index end) {
     float* const row = memory_ + (y + 1) * row_pitch();
     zero_floats(row, source_ ? pitch() : row_pitch());
     if (source_)
-      reformat_block(source_->at(index_, channels_.begin, y, 0), row + pitch(), {image_.w, source_->w_step, pitch()},
-                     {pitch(), source_->c_step, 1});
+      reformat_values(source_->at(index_, channels_.begin, y, 0), row + pitch(), {image_.w, source_->w_step, pitch()},
+                      {pitch(), source_->c_step, 1});
   }
 }
 
-void Slab::copy_to(const Strided<float>& to) {
+void Slab::copy_to(const StridedValues& to) {
   reach({0, image_.h});
-  reformat_block(memory_ + row_pitch() + pitch(), to.at(index_, channels_.begin, 0, 0),
-                 {image_.h, row_pitch(), to.h_step}, {image_.w, pitch(), to.w_step}, {pitch(), 1, to.c_step});
+  reformat_values(memory_ + row_pitch() + pitch(), to.at(index_, channels_.begin, 0, 0),
+                  {image_.h, row_pitch(), to.h_step}, {image_.w, pitch(), to.w_step}, {pitch(), 1, to.c_step});
 }
 
 }  // namespace sb

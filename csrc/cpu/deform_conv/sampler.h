@@ -3,26 +3,39 @@
 // Work goes slab by slab: a slab is a run of at most kSlabChannels channels of one image, copied channels-last with a
 // border of zeros, so that a sample is one index and four weights, with no edge tests. Within a slab it goes tile by
 // tile of output pixels: the samples of a tile and an offset group are located once, with vectors along the pixels,
-// and then swept with vectors along the channels.
+// and then swept with vectors along the channels. Maps may be in bf16; slabs and tiles are in fp32.
 #pragma once
 
 #include "cpu/filters.h"
 #include "cpu/pixel_blocks.h"
 #include "cpu/reformat.h"
+#include "cpu/rounded_products.h"
 
 namespace sb {
 
 constexpr int kSlabVectors = 4;
 constexpr Index kSlabChannels = kSlabVectors * kLanes;
 
+// As Flat, for a map in fp32 or bf16.
+struct FlatValues : StridedValues {
+  Index step;
+
+  FlatValues(const StridedValues& view) : StridedValues(view), step(flat_step(view)) {}
+  FlatValues(const Flat& flat) : FlatValues(StridedValues(flat)) {}
+  Values at(Index image, Index channel, Index pixel) const {
+    return data + (image * n_step + channel * c_step + pixel * step);
+  }
+};
+
 // The checked arguments.
 struct Deformation {
-  Strided<float> input;
+  StridedValues input;
+  Product product;  // with weights that are not depthwise
   Flat weight;
   WindowAxes window;
   Shape output;
   Index taps, pixels, offset_groups;
-  Flat offset, mask;
+  FlatValues offset, mask;
 
   Deformation(const Tensor& input, const Tensor& offset, const Tensor& weight, const Tensor& mask,
               const Window& window);
@@ -38,10 +51,10 @@ struct Deformation {
   // The widest slabs, up to the limit, of which the batch has `wanted` or more.
   Index slab_channels(Index wanted) const;
   // Copies a run of channels and pixels of an output-sized tensor to or from a buffer with the given steps.
-  static void read(const Flat& from, Index image, Range channels, Range pixels, float* to, Index channel_step,
+  static void read(const FlatValues& from, Index image, Range channels, Range pixels, float* to, Index channel_step,
                    Index pixel_step);
-  static void write(const Flat& to, Index image, Range channels, Range pixels, const float* from, Index channel_step,
-                    Index pixel_step);
+  static void write(const FlatValues& to, Index image, Range channels, Range pixels, const float* from,
+                    Index channel_step, Index pixel_step);
 };
 
 // A run of channels as Count values in registers: whole vectors, vectors of which the last is partly used, or scalars.
@@ -98,9 +111,9 @@ class Slab {
  public:
   Slab(const Shape& image, Index max_channels) : image_(image), memory_((image.h + 3) * (image.w + 1) * max_channels) {}
   // Starts as a copy of `source`, or as zeros if that is null.
-  void reset(const Strided<float>* source, Index image, Range channels);
+  void reset(const StridedValues* source, Index image, Range channels);
   void reach(Range rows);
-  void copy_to(const Strided<float>& destination);
+  void copy_to(const StridedValues& destination);
 
   float* channel(Index c) const { return memory_ + c - channels_.begin; }
   Index pitch() const { return channels_.size(); }
@@ -110,7 +123,7 @@ class Slab {
   void fill(Index begin, Index end);
   const Shape image_;
   Scratch<> memory_;
-  const Strided<float>* source_ = nullptr;
+  const StridedValues* source_ = nullptr;
   Index index_ = 0;
   Range channels_{}, filled_{};
 };
