@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from steelblocks.layout import empty_pixels, pitched
+from steelblocks.ops.operation import for_inference
 
 from .launch import cdiv, kernel
 
@@ -55,6 +56,10 @@ def _pool_pyramid(result, source, PITCH: tl.constexpr, height: tl.int32, width: 
     tl.store(result + CHANNELS, _widen(_widen(over_5, 1), 1), store_mask)
     tl.store(result + 2 * CHANNELS, _widen(_widen(over_9, 1), 3), store_mask)
     tl.store(result + 3 * CHANNELS, _widen(_widen(_widen(over_13, 1), 2), 3), store_mask)
+
+
+def refusal(x: Tensor) -> str | None:
+    return for_inference(x)
 
 
 def forward(x: Tensor) -> list[Tensor]:

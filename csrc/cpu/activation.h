@@ -34,6 +34,25 @@ constexpr float kLog2E = 1.44269504089f;
 SB_INLINE Vec exp(Vec x) { return exp2(x * kLog2E); }
 SB_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp2(x * -kLog2E)); }
 
+// Within 2e-4, which a result of 8 or 16 bits cannot show, in half the instructions. Each stage is done for
+// all the vectors before the next: one vector's chain of instructions is too long for the processor to overlap with
+// enough of those that follow.
+template <int N>
+SB_INLINE void rough_sigmoids(const Vec (&x)[N], Vec (&s)[N]) {
+#ifdef __AVX512DQ__
+  Vec t[N], f[N];
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) t[i] = x[i] * -kLog2E;
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) f[i] = _mm512_reduce_ps(t[i], _MM_FROUND_TO_NEG_INF);
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) s[i] = 0.0780245f * f[i] + 0.2260672f;
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) s[i] = s[i] * f[i] + 0.6958335f;
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) s[i] = s[i] * f[i] + 0.9999252f;
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) s[i] = _mm512_maskz_scalef_ps(0xffff, s[i], t[i]);
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) s[i] = _mm512_maskz_rcp14_ps(0xffff, s[i] + 1.0f);
+#else
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) s[i] = sigmoid(x[i]);
+#endif
+}
+
 // The standard normal distribution at x, and exp(-x²/2). The tail is Abramowitz and Stegun's formula 7.1.26.
 SB_INLINE Vec normal_cdf(Vec x, Vec& bell) {
   bell = exp2(x * x * (-0.5f * kLog2E));
@@ -83,6 +102,25 @@ template <Activation A>
 SB_INLINE Vec derivative(Vec x) {
   Vec value;
   return derivative<A>(x, value);
+}
+
+template <Activation A, class T>
+constexpr bool kIsRough = A == Activation::kSilu && !std::is_same_v<T, float>;
+
+// In place, for results that are stored as a T.
+template <Activation A, class T, int N>
+SB_INLINE void activate_each(Vec (&x)[N]) {
+  [[maybe_unused]] Vec s[N];
+  if constexpr (kIsRough<A, T>) rough_sigmoids(x, s);
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) x[i] = kIsRough<A, T> ? x[i] * s[i] : activate<A>(x[i]);
+}
+
+template <Activation A, class T, int N>
+SB_INLINE void differentiate_each(Vec (&x)[N]) {
+  [[maybe_unused]] Vec s[N];
+  if constexpr (kIsRough<A, T>) rough_sigmoids(x, s);
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i)
+    x[i] = kIsRough<A, T> ? s[i] + s[i] * (x[i] - x[i] * s[i]) : derivative<A>(x[i]);
 }
 
 // Calls body(std::integral_constant<Activation, activation>).

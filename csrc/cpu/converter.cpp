@@ -7,25 +7,6 @@ namespace {
 constexpr int kRows = 4;
 using Rows = Vec[kRows];
 
-// SiLU's sigmoid is within 2e-4, which a result of 8 or 16 bits cannot show, in half the instructions.
-template <Activation A, class T>
-SB_INLINE void activate_rows(Rows& x) {
-#ifdef __AVX512DQ__
-  if constexpr (A == Activation::kSilu && !std::is_same_v<T, float>) {
-    Rows t, f;
-    SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) t[r] = x[r] * -kLog2E;
-    SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) f[r] = _mm512_reduce_ps(t[r], _MM_FROUND_TO_NEG_INF);
-    SB_UNROLLED_FOR (int r = 0; r < kRows; ++r)
-      f[r] = ((0.0780245f * f[r] + 0.2260672f) * f[r] + 0.6958335f) * f[r] + 0.9999252f;
-    SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) f[r] = Vec(_mm512_maskz_scalef_ps(0xffff, f[r], t[r])) + 1.0f;
-    SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) f[r] = _mm512_maskz_rcp14_ps(0xffff, f[r]);
-    SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] *= f[r];
-    return;
-  }
-#endif
-  SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] = activate<A>(x[r]);
-}
-
 constexpr int pick_row_by_row(int i) { return i % (kLanes / kRows) * kRows + i / (kLanes / kRows); }
 
 // The first `count` rows, `step` apart. Packing four rows' codes at once saturates them for nothing.
@@ -79,7 +60,7 @@ __attribute__((noinline)) void convert_sums(const Converter& c, T* values, const
       if (skip_first) {
         SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] += row(skip, r);
       }
-      activate_rows<A, T>(x);
+      activate_each<A, T>(x);
       if (skip_last) {
         SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] += row(skip, r);
       }

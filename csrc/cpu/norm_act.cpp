@@ -1,8 +1,9 @@
 // activation(Σ BatchNorm(branch)) + skip, on one to three channels-last maps of any floating dtype.
 //
 // Forward is a pass for the batch's statistics and a pass for the result. Backward is a pass for the per-channel sums
-// and a pass for the maps' gradients; both recompute the activation's input, which is never stored. Threads take runs
-// of pixels, block by block, with one vector of channels' coefficients in registers.
+// and a pass for the maps' gradients. The activation's input is never stored: the first recomputes it, and leaves its
+// gradient for the second in one of the maps' gradients. Threads take runs of pixels, block by block, with one vector
+// of channels' coefficients in registers. Maps that are all in bf16, or in fp32, are read and written where they lie.
 #include <cmath>
 
 #include "cpu/activation.h"
@@ -30,6 +31,7 @@ struct Sum {
   Shape shape;
   Index count, fold = 1, width, rows, block, parts;
   PixelMap inputs[kMaxBranches];
+  bool is_bfloat16 = true;  // every map
   Scratch<> memory;
   // Each `width` long. The activation's input is shift + Σ scale·(input - mean).
   float* mean(Index b) const { return memory + b * padded(width); }
@@ -37,7 +39,7 @@ struct Sum {
   float* inverse_std(Index b) const { return mean(2 * kMaxBranches + b); }
   float* shift() const { return mean(3 * kMaxBranches); }
 
-  // `others` are the kernel's other maps, which are folded scaled_mean_product with the inputs.
+  // `others` are the kernel's other maps, which are folded together with the inputs.
   Sum(const Branches& branches, const Tensor& statistics, std::initializer_list<PixelMap*> others)
       : shape(shape_of(branches)),
         count(Index(branches.size())),
@@ -48,9 +50,11 @@ struct Sum {
       inputs[b] = {branches[b].input.required(), shape}, foldable &= inputs[b].is_dense();
     for (const PixelMap* map : others) foldable &= map->is_dense();
     if (foldable) fold = std::gcd(pixels_to_fold(shape.c), shape.pixels());
-    for (PixelMap& map : inputs) map.fold(fold);
-    for (PixelMap* map : others) map->fold(fold);
+    const auto take = [&](PixelMap& map) { map.fold(fold), is_bfloat16 &= !map || map.is_bfloat16(); };
+    for (PixelMap& map : inputs) take(map);
+    for (PixelMap* map : others) take(*map);
     width = shape.c * fold, rows = shape.pixels() / fold, block = block_pixels(width);
+    if (is_bfloat16) block = round_up(2 * block, 4);
     parts = threads_for(rows * ceil_div(width, kLanes) * 20);
 
     const float* const moments = statistics.required().dense(count * 2 * shape.c);
@@ -70,13 +74,13 @@ struct Sum {
 };
 
 // One vector of channels of one block.
-template <int Count>
+template <Activation A, int Count, class T>
 struct Column {
-  const float* inputs[Count];
+  const T* inputs[Count];
   Index pitches[Count], lanes, ahead;
-  Vec means[Count], scales[Count], shift, centred[Count];
+  Vec means[Count], scales[Count], shift;
 
-  SB_INLINE Column(const Sum& sum, const Block* blocks, Index c, Index lanes) : lanes(lanes), ahead(sum.block) {
+  SB_INLINE Column(const Sum& sum, const BlockOf<T>* blocks, Index c, Index lanes) : lanes(lanes), ahead(sum.block) {
     shift = load(sum.shift() + c);
     SB_UNROLLED_FOR (int b = 0; b < Count; ++b) {
       inputs[b] = blocks[b].data + c, pitches[b] = blocks[b].pitch;
@@ -84,38 +88,69 @@ struct Column {
     }
   }
 
-  // The activation's input. Leaves each branch's distance from its mean in `centred`.
-  SB_INLINE Vec total(Index row) {
-    Vec result = shift;
-    SB_UNROLLED_FOR (int b = 0; b < Count; ++b) {
-      __builtin_prefetch(inputs[b] + (row + ahead) * pitches[b]);
-      centred[b] = load(inputs[b] + row * pitches[b], lanes) - means[b];
-      result += scales[b] * centred[b];
+  // Calls body(row, the activation or its derivative, each branch's distance from its mean).
+  template <bool Derivative, class Body>
+  SB_INLINE void for_rows(Index rows, Body body) const {
+    constexpr int kTogether = kRegisters == 32 && kIsRough<A, T> && Count == 1 ? 4 : 1;
+    Index row = 0;
+    for (; row + kTogether <= rows; row += kTogether) take<Derivative, kTogether>(row, body);
+    if constexpr (kTogether > 1)
+      for (; row < rows; ++row) take<Derivative, 1>(row, body);
+  }
+
+  template <bool Derivative, int N, class Body>
+  SB_INLINE void take(Index first, Body& body) const {
+    Vec totals[N], centred[N][Count];
+    Index rows[N];
+    SB_UNROLLED_FOR (int i = 0; i < N; ++i) {
+      keep_in_register(rows[i] = first + i);
+      totals[i] = shift;
+      SB_UNROLLED_FOR (int b = 0; b < Count; ++b) {
+        __builtin_prefetch(inputs[b] + (rows[i] + ahead) * pitches[b]);
+        centred[i][b] = load(inputs[b] + rows[i] * pitches[b], lanes) - means[b];
+        totals[i] += scales[b] * centred[i][b];
+      }
     }
-    return result;
+    Derivative ? differentiate_each<A, T>(totals) : activate_each<A, T>(totals);
+    SB_UNROLLED_FOR (int i = 0; i < N; ++i) body(rows[i], totals[i], centred[i]);
   }
 };
 
-// Calls body(activation, count, column, part, c, rows, extra, outputs) on each column; `extra` is read for it.
+template <class T, class Body>
+SB_INLINE void for_columns(const Sum& sum, Activation activation, const BlockOf<T>* in, Body body) {
+  with_activation(activation, [&](auto a) SB_LAMBDA {
+    with_constant<kMaxBranches>(sum.count, [&](auto count) SB_LAMBDA {
+      for_vectors(sum.width, [&](Index c, Index lanes) SB_LAMBDA {
+        Column<decltype(a)::value, decltype(count)::value, T> column(sum, in, c, lanes);
+        body(count, column, c);
+      });
+    });
+  });
+}
+
+// Calls body(count, column, part, c, rows, extra, outputs) on each column; `extra` is read for it.
 template <class Body>
 void sweep(const Sum& sum, Activation activation, const PixelMap& extra, const PixelMap* outputs, Index output_count,
            Body body) {
   parallel_parts(sum.parts, [&](Index part) {
-    const Index size = sum.block * sum.width;
+    const Index size = sum.is_bfloat16 ? 0 : sum.block * sum.width;
     const Scratch<> buffers((2 * kMaxBranches + 1) * size);
     for_blocks(share(sum.rows, sum.parts, part), sum.block, [&](Range rows) {
+      const auto run = [&](const auto* in, auto other, const auto* out) SB_LAMBDA {
+        for_columns(sum, activation, in, [&](auto count, auto& column, Index c) SB_LAMBDA {
+          body(count, column, part, c, rows.size(), other, out);
+        });
+      };
+      if (sum.is_bfloat16) {
+        BlockOf<BFloat16> in[kMaxBranches] = {}, out[kMaxBranches] = {};
+        for (Index b = 0; b < sum.count; ++b) in[b] = sum.inputs[b].in_place<BFloat16>(rows);
+        for (Index b = 0; b < output_count; ++b) out[b] = outputs[b].in_place<BFloat16>(rows);
+        return run(in, extra.in_place<BFloat16>(rows), out);
+      }
       Block in[kMaxBranches] = {}, out[kMaxBranches] = {};
-      const Block other = extra.read(rows, buffers + 2 * kMaxBranches * size);
       for (Index b = 0; b < sum.count; ++b) in[b] = sum.inputs[b].read(rows, buffers + b * size);
       for (Index b = 0; b < output_count; ++b) out[b] = outputs[b].target(rows, buffers + (kMaxBranches + b) * size);
-      with_activation(activation, [&](auto a) SB_LAMBDA {
-        with_constant<kMaxBranches>(sum.count, [&](auto count) SB_LAMBDA {
-          for_vectors(sum.width, [&](Index c, Index lanes) SB_LAMBDA {
-            Column<count()> column(sum, in, c, lanes);
-            body(a, count, column, part, c, rows.size(), other, out);
-          });
-        });
-      });
+      run(in, extra.read(rows, buffers + 2 * kMaxBranches * size), out);
       for (Index b = 0; b < output_count; ++b) outputs[b].write(rows, out[b].data);
     });
   });
@@ -132,8 +167,13 @@ void find_statistics(const Branch& branch, Shape shape, float* out) {
   const Index parts = threads_for(branch.input.count() / 4), run = map.is_fp32() ? shape.pixels() : 256;
   std::vector<Moments> moments(parts, Moments(shape.c));
   parallel_parts(parts, [&](Index part) {
+    const Range mine = share(shape.pixels(), parts, part);
+    if (map.is_bfloat16()) {
+      const auto block = map.in_place<BFloat16>(mine);
+      return moments[part].add(block.data, mine.size(), block.pitch);
+    }
     const Scratch<> buffer(map.is_fp32() ? 0 : run * shape.c);
-    for_blocks(share(shape.pixels(), parts, part), run, [&](Range pixels) {
+    for_blocks(mine, run, [&](Range pixels) {
       const Block block = map.read(pixels, buffer);
       moments[part].add(block.data, pixels.size(), block.pitch);
     });
@@ -151,13 +191,12 @@ void SB_KERNEL(norm_act_forward, const Branches& branches, const Tensor& statist
   PixelMap skip_map(skip, shape), out(result.required(), shape);
   const Sum sum(branches, statistics, {&skip_map, &out});
   sweep(sum, activation, skip_map, &out, 1,
-        [](auto a, auto, auto& column, Index, Index c, Index rows, const Block added, const Block* to) SB_LAMBDA {
-          const Block target = to[0];
-          for (Index row = 0; row < rows; ++row) {
-            Vec value = activate<a()>(column.total(row));
+        [](auto, auto& column, Index, Index c, Index rows, const auto added, const auto* to) SB_LAMBDA {
+          const auto target = to[0];
+          column.template for_rows<false>(rows, [&](Index row, Vec value, const Vec*) SB_LAMBDA {
             if (added.data) value += load(added.row(row) + c, column.lanes);
-            store(target.row(row) + c, value, column.lanes);
-          }
+            store_exactly(target.row(row) + c, value, column.lanes);
+          });
         });
 }
 
@@ -176,19 +215,24 @@ void SB_KERNEL(norm_act_backward, const Branches& branches, const Tensor& statis
 
   float* const parameters = parameter_grads.dense(sum.count * 2 * shape.c);
   const auto uses_batch = [](const Branch& branch) { return !branch.norm.mean; };
+  PixelMap kept;  // g, unless the second pass must find it again
   if (parameters || std::any_of(branches.begin(), branches.end(), uses_batch)) {
     const Index part_size = (sum.count + 1) * pitch;  // Σ g·(input - mean) for each branch, then Σ g
     const Scratch<double> sums(sum.parts * part_size, 0.0);
-    sweep(sum, activation, grad, nullptr, 0,
-          [&](auto a, auto count, auto& column, Index part, Index c, Index rows, const Block grad_block, const Block*)
+    for (const PixelMap& map : grads)
+      if (map && activation != Activation::kNone && (map.is_fp32() || sum.is_bfloat16)) kept = map;
+    sweep(sum, activation, grad, &kept, 1,
+          [&](auto count, auto& column, Index part, Index c, Index rows, const auto grad_block, const auto* to)
               SB_LAMBDA {
                 Vec totals[count() + 1] = {};
-                for (Index row = 0; row < rows; ++row) {
+                const auto target = to[0];
+                column.template for_rows<true>(rows, [&](Index row, Vec slope, const Vec* centred) SB_LAMBDA {
                   __builtin_prefetch(grad_block.row(row + column.ahead) + c);
-                  const Vec g = load(grad_block.row(row) + c, column.lanes) * derivative<a()>(column.total(row));
-                  SB_UNROLLED_FOR (int b = 0; b < count.value; ++b) totals[b] += g * column.centred[b];
+                  const Vec g = load(grad_block.row(row) + c, column.lanes) * slope;
+                  SB_UNROLLED_FOR (int b = 0; b < count.value; ++b) totals[b] += g * centred[b];
                   totals[count()] += g;
-                }
+                  if (target.data) store(target.row(row) + c, g, column.lanes);
+                });
                 SB_UNROLLED_FOR (int b = 0; b <= count.value; ++b)
                   add_wide(sums + part * part_size + b * pitch + c, totals[b]);
               });
@@ -210,23 +254,22 @@ void SB_KERNEL(norm_act_backward, const Branches& branches, const Tensor& statis
     }
   }
   if (!grads[0] && !grads[1] && !grads[2]) return;
-  sweep(sum, activation, grad, grads, sum.count,
-        [&](auto a, auto count, auto& column, Index, Index c, Index rows, const Block grad_block, const Block* to)
-            SB_LAMBDA {
-              Vec mean_products[count()], mean_grads[count()];
-              Block targets[count()];
-              SB_UNROLLED_FOR (int b = 0; b < count.value; ++b)
-                mean_products[b] = load(scaled_mean_product + b * pitch + c),
-                mean_grads[b] = load(scaled_mean_grad + b * pitch + c), targets[b] = to[b];
-              for (Index row = 0; row < rows; ++row) {
-                __builtin_prefetch(grad_block.row(row + column.ahead) + c);
-                const Vec g = load(grad_block.row(row) + c, column.lanes) * derivative<a()>(column.total(row));
-                SB_UNROLLED_FOR (int b = 0; b < count.value; ++b)
-                  if (targets[b].data)
-                    store(targets[b].row(row) + c,
-                          column.scales[b] * g - (mean_products[b] * column.centred[b] + mean_grads[b]), column.lanes);
-              }
-            });
+  sweep(sum, kept ? Activation::kNone : activation, kept ? kept : grad, grads, sum.count,
+        [&](auto count, auto& column, Index, Index c, Index rows, const auto grad_block, const auto* to) SB_LAMBDA {
+          Vec mean_products[count()], mean_grads[count()];
+          std::decay_t<decltype(*to)> targets[count()];
+          SB_UNROLLED_FOR (int b = 0; b < count.value; ++b)
+            mean_products[b] = load(scaled_mean_product + b * pitch + c),
+            mean_grads[b] = load(scaled_mean_grad + b * pitch + c), targets[b] = to[b];
+          column.template for_rows<true>(rows, [&](Index row, Vec slope, const Vec* centred) SB_LAMBDA {
+            __builtin_prefetch(grad_block.row(row + column.ahead) + c);
+            const Vec g = load(grad_block.row(row) + c, column.lanes) * slope;
+            SB_UNROLLED_FOR (int b = 0; b < count.value; ++b)
+              if (targets[b].data)
+                store(targets[b].row(row) + c, column.scales[b] * g - (mean_products[b] * centred[b] + mean_grads[b]),
+                      column.lanes);
+          });
+        });
 }
 
 }  // namespace

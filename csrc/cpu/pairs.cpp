@@ -1,5 +1,7 @@
 #include "cpu/pairs.h"
 
+#include "cpu/bfloat16.h"
+
 namespace sb {
 namespace {
 
@@ -9,17 +11,12 @@ Weights paired(const Weights& w) {
   return {nullptr, w.columns, 0, ceil_div<Index>(w.inner_count, 2), 0, w.outer_count};
 }
 
-SB_INLINE Bits rounded(Vec value) {
-  BFloat16 halves[kLanes];
-  encode(halves, value, kLanes, Encoding{});
-  return load_integers(&halves->bits, kLanes);
-}
-
 }  // namespace
 
 RoundedWeights::RoundedWeights(const Weights& w, Product product)
     : words_(needs_pairing(w, product) ? paired(w).packed_size() : 0), packed_(w, product), right_(packed_) {
   if (!needs_pairing(w, product)) return;
+  require(kHasBFloat16, "this processor has no instructions for that product");
   const Right floats = packed_;
   const Index pairs = paired(w).inner_count, width = floats.width;
   right_ = Right::packed(words_, paired(w).depth(), w.columns), right_.product = product;
@@ -27,12 +24,7 @@ RoundedWeights::RoundedWeights(const Weights& w, Product product)
     for (Index task = tasks.begin; task < tasks.end; ++task) {
       const Index panel = task / w.outer_count, columns = std::min(width, w.columns - panel * width);
       const float* from = floats.from_panel(panel).from_row(task % w.outer_count * w.inner_count).data;
-      float* to = words_ + task * pairs * width;
-      for (Index i = 0; i < w.inner_count; i += 2, from += 2 * floats.step, to += width)
-        for (Index c = 0; c < columns; c += kLanes) {
-          const Vec second = i + 1 < w.inner_count ? load(from + floats.step + c) : Vec{};
-          store(to + c, Vec(rounded(load(from + c)) | rounded(second) << 16));
-        }
+      pair_rows(from, floats.step, w.inner_count, columns, words_ + task * pairs * width, width);
     }
   });
 }

@@ -1,7 +1,5 @@
 #include "cpu/pixel_blocks.h"
 
-#include "cpu/formats.h"
-
 namespace sb {
 namespace {
 
@@ -50,7 +48,7 @@ void PixelMap::narrow(Range pixels, const float* from) const {
   for (Index row = 0; row < rows; ++row, from += width, to += pitch_)
     for_vectors(width, [&](Index i, Index lanes) SB_LAMBDA {
       if (half) store_integers(to + i, to_half(load(from + i, lanes)), lanes);
-      else encode(reinterpret_cast<BFloat16*>(to + i), load(from + i, lanes), lanes, Encoding{});
+      else store_exactly(reinterpret_cast<BFloat16*>(to + i), load(from + i, lanes), lanes);
     });
 }
 

@@ -3,16 +3,29 @@
 
 #include <numeric>
 
-#include "cpu/parallel.h"
-#include "cpu/simd.h"
+#include "cpu/bfloat16.h"
 
 namespace sb {
 
-struct Block {
-  float* data;
+template <class T>
+struct BlockOf {
+  T* data;
   Index pitch;
-  float* row(Index index) const { return data + index * pitch; }
+  T* row(Index index) const { return data + index * pitch; }
 };
+using Block = BlockOf<float>;
+
+// As `store`, but it rounds the subnormal numbers that the processor's conversion to bf16 would take as zeros.
+template <class T>
+SB_INLINE void store_exactly(T* to, Vec value, Index lanes) {
+#ifdef __AVX512DQ__
+  constexpr int kSubnormal = 0x20;
+  if constexpr (std::is_same_v<T, BFloat16>)
+    if (__builtin_expect(_mm512_fpclass_ps_mask(value, kSubnormal), 0))
+      return store_integers(&to->bits, to_bfloat16(value), lanes);
+#endif
+  store(to, value, lanes);
+}
 
 // A channels-last map, or None.
 class PixelMap {
@@ -22,13 +35,19 @@ class PixelMap {
   explicit operator bool() const { return data_ != nullptr; }
   bool is_dense() const { return !data_ || pitch_ == channels_; }
   bool is_fp32() const { return dtype_ == DType::kFloat32; }
+  bool is_bfloat16() const { return dtype_ == DType::kBFloat16; }
   // Sees each run of `count` dense pixels as one, so that narrow maps fill their vectors.
   void fold(Index count) { channels_ *= count, pitch_ *= count; }
 
+  // The pixels where they lie. T must be the map's own type.
+  template <class T>
+  BlockOf<T> in_place(Range pixels) const {
+    return {data_ ? static_cast<T*>(data_) + pixels.begin * pitch_ : nullptr, pitch_};
+  }
   // Where a kernel puts these pixels: in the map itself if it is fp32, otherwise in `buffer` until `write`.
   Block target(Range pixels, float* buffer) const {
     if (!data_) return {nullptr, 0};
-    return is_fp32() ? Block{static_cast<float*>(data_) + pixels.begin * pitch_, pitch_} : Block{buffer, channels_};
+    return is_fp32() ? in_place<float>(pixels) : Block{buffer, channels_};
   }
   Block read(Range pixels, float* buffer) const {
     if (data_ && !is_fp32()) widen(pixels, buffer);

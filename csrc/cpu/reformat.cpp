@@ -18,7 +18,7 @@ void transpose_plane(const From* from, To* to, Axis read, Axis write) {
           rows[i] = i < writes ? load(from + (w + i) * write.from_step + r, reads) : Vec{};
         transpose(rows);
         SB_UNROLLED_FOR (Index i = 0; i < kLanes; ++i)
-          if (i < reads) store(to + (r + i) * read.to_step + w, rows[i], writes);
+          if (i < reads) store_copy<From>(to + (r + i) * read.to_step + w, rows[i], writes);
       });
     });
 }
@@ -43,7 +43,8 @@ void interleave_three(const From* from, To* to, Index count, Index plane_step) {
                           shuffle<pick_third_plane<1>>(shuffle<pick_first_planes<1>>(a, b), c),
                           shuffle<pick_third_plane<2>>(shuffle<pick_first_planes<2>>(a, b), c)};
     SB_UNROLLED_FOR (Index v = 0; v < 3; ++v)
-      if (3 * lanes > v * kLanes) store(to + 3 * i + v * kLanes, pixels[v], std::min(kLanes, 3 * lanes - v * kLanes));
+      if (3 * lanes > v * kLanes)
+        store_copy<From>(to + 3 * i + v * kLanes, pixels[v], std::min(kLanes, 3 * lanes - v * kLanes));
   });
 }
 
@@ -57,7 +58,7 @@ void copy_block(const From* from, To* to, Axis a, Axis b, Axis c) {
     if (c.to_step == 1 && c.from_step == 1) {
       for (Index j = 0; j < b.size; ++j)
         for_vectors(c.size, [&](Index k, Index lanes) SB_LAMBDA {
-          store(to + j * b.to_step + k, load(from + j * b.from_step + k, lanes), lanes);
+          store_copy<From>(to + j * b.to_step + k, load(from + j * b.from_step + k, lanes), lanes);
         });
     } else if (c.size == 3 && c.to_step == 1 && b.to_step == 3 && b.from_step == 1) {
       interleave_three(from, to, b.size, c.from_step);
@@ -66,7 +67,9 @@ void copy_block(const From* from, To* to, Axis a, Axis b, Axis c) {
     } else {
       for (Index j = 0; j < b.size; ++j)
         for (Index k = 0; k < c.size; ++k)
-          put(to + j * b.to_step + k * c.to_step, to_float(from[j * b.from_step + k * c.from_step]));
+          if constexpr (std::is_same_v<From, To>)
+            to[j * b.to_step + k * c.to_step] = from[j * b.from_step + k * c.from_step];
+          else put(to + j * b.to_step + k * c.to_step, to_float(from[j * b.from_step + k * c.from_step]));
     }
   }
 }

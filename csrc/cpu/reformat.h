@@ -5,6 +5,14 @@
 
 namespace sb {
 
+// Stores values that were loaded from a From. A copy keeps the subnormal numbers that rounding would take as zeros.
+template <class From, class To>
+SB_INLINE void store_copy(To* to, Vec value, Index lanes) {
+  if constexpr (std::is_same_v<From, BFloat16> && std::is_same_v<To, BFloat16>)
+    store_integers(&to->bits, Bits(value) >> 16, lanes);
+  else store(to, value, lanes);
+}
+
 struct Axis {
   Index size, from_step, to_step;
 };

@@ -11,7 +11,8 @@ void Moments::merge_channel(Index c, double before, double count, double mean, d
 }
 
 // Each run of pixels is summed in fp32 about a guess at its mean, and merged in fp64.
-void Moments::add(const float* pixels, Index count, Index pitch) {
+template <class T>
+void Moments::add(const T* pixels, Index count, Index pitch) {
   constexpr Index kRun = 1024, kSamples = 8;
   const Index channels = Index(mean_.size());
   const Index fold = pitch == channels ? pixels_to_fold(channels) : 1, size = padded(fold * channels);
@@ -19,7 +20,8 @@ void Moments::add(const float* pixels, Index count, Index pitch) {
   float *const guess = memory, *const sums = guess + size, *const squares = sums + size;
   while (count) {
     const Index together = count >= fold ? fold : 1, rows = std::min(kRun, count / together);
-    const Index width = channels * together, step = pitch * together, block = std::max<Index>(8, 2048 / width);
+    const Index width = channels * together, step = pitch * together,
+                block = std::max<Index>(8, 8192 / Index(sizeof(T)) / width);
     for_vectors(width, [&](Index c, Index lanes) SB_LAMBDA {
       Vec total{};
       for (Index i = 0; i < kSamples; ++i)
@@ -29,13 +31,18 @@ void Moments::add(const float* pixels, Index count, Index pitch) {
     for (Index first = 0; first < rows; first += block)
       for_vectors(width, [&](Index c, Index lanes) SB_LAMBDA {
         const Vec centre = load(guess + c);
-        Vec sum{}, square{};
-        for (Index row = first, end = std::min(rows, first + block); row < end; ++row) {
+        Vec sum{}, square{}, other_sum{}, other_square{};
+        const auto take = [&](Index row, Vec& sum, Vec& square) SB_LAMBDA {
           __builtin_prefetch(pixels + (row + block) * step + c);
           const Vec distance = load(pixels + row * step + c, lanes) - centre;
           sum += distance, square += distance * distance;
-        }
-        store(sums + c, load(sums + c) + sum), store(squares + c, load(squares + c) + square);
+        };
+        Index row = first;
+        const Index end = std::min(rows, first + block);
+        for (; row + 1 < end; row += 2) take(row, sum, square), take(row + 1, other_sum, other_square);
+        if (row < end) take(row, sum, square);
+        store(sums + c, load(sums + c) + (sum + other_sum));
+        store(squares + c, load(squares + c) + (square + other_square));
       });
     for (Index part = 0; part < together; ++part, count_ += rows)
       for (Index c = 0; c < channels; ++c) {
@@ -46,6 +53,8 @@ void Moments::add(const float* pixels, Index count, Index pitch) {
     pixels += rows * step, count -= rows * together;
   }
 }
+template void Moments::add(const float*, Index, Index);
+template void Moments::add(const BFloat16*, Index, Index);
 
 void Moments::merge(const Moments& other) {
   if (!other.count_) return;

@@ -17,8 +17,9 @@ struct BatchNorm {
 class Moments {
  public:
   explicit Moments(Index channels) : mean_(channels), squares_(channels) {}
-  // Takes in `count` pixels that lie `pitch` apart. A few hundred at a time hide the cost of a call.
-  void add(const float* pixels, Index count, Index pitch);
+  // Takes in `count` pixels in fp32 or bf16 that lie `pitch` apart. A few hundred at a time hide the cost of a call.
+  template <class T>
+  void add(const T* pixels, Index count, Index pitch);
   // Merges the parts in order, into the first, and writes the outcome.
   static void write(std::vector<Moments>& parts, float* mean, float* variance);
 

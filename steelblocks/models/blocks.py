@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from steelblocks.nn.conv import ConvBnAct, with_skip
 from steelblocks.nn.repconv import RepConv
-from steelblocks.ops import head_attention
+from steelblocks.ops import head_attention, upsample
 from steelblocks.ops.activation import exact_silu
+from steelblocks.ops.operation import needs_grad
 from steelblocks.ops.pool_pyramid import pool_pyramid
 from steelblocks.tracing import target_opset
 
@@ -140,6 +141,18 @@ class C2PSA(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         kept, attended = self.cv1(x).chunk(2, 1)
         return self.cv2(torch.cat([kept, self.m(attended)], 1))
+
+
+class Upsample(nn.Upsample):
+    """Repeats each pixel twice, both ways. Inference keeps torch's operator, which `deploy` knows how to fold."""
+
+    def __init__(self) -> None:
+        super().__init__(scale_factor=2, mode="nearest")
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_ours = needs_grad(input) and (self.scale_factor, self.mode) == (2, "nearest")
+        result = upsample.operation.by_kernel(input) if is_ours else None
+        return super().forward(input) if result is None else result
 
 
 class Concat(nn.Module):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from steelblocks.models.blocks import C2PSA, SPPF, Attention, C3k2, Concat
+from steelblocks.models.blocks import C2PSA, SPPF, Attention, C3k2, Concat, Upsample
 from steelblocks.models.head import Detect
 from steelblocks.models.switches import LWGA_MODES, Switches
 from steelblocks.nn.conv import ConvBnAct
@@ -111,7 +111,7 @@ class _Table:
         self.add(ConvBnAct(self.width, width, 3, stride=2), width)
 
     def upsample(self) -> None:
-        self.add(nn.Upsample(scale_factor=2, mode="nearest"), self.width)
+        self.add(Upsample(), self.width)
 
     def c3k2(self, nominal: int, deep: bool = False, expansion: float = 0.5, kernel_size: int = 3) -> None:
         width, number, switches = self.scale.width(nominal), len(self.layers), self.switches

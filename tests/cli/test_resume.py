@@ -79,7 +79,7 @@ def epoch_of(file):
 def test_an_interrupted_record_names_the_back_ends_that_ran(stopped):
     served = json.loads((stopped / "run.json").read_text())["environments"][0]["backends"]
     assert served["norm_act"] == "cpu"
-    assert served["pool_pyramid"] == "cpu, reference"  # its kernel serves validation alone
+    assert served["head_attention"] == "cpu, reference"  # its kernel serves validation alone
     assert "deform_conv" not in served
 
 
