@@ -123,14 +123,14 @@ class _Tracer(_torch.DispatchMode):
             with self:
                 if (result := DECOMPOSITIONS[op](*args, **kwargs)) is not NotImplemented:
                     return result
-        self.python.is_paused = True
+        self.python.pause(True)
         try:
             return self._run_and_note(op, args, kwargs)
         except Exception:
             self.refuse(Uncapturable(f"it goes on after an error in {op}", final=False))
             raise
         finally:
-            self.python.is_paused = False
+            self.python.pause(False)
 
     def _run_and_note(self, op: Any, args: Any, kwargs: Any) -> Any:
         try:

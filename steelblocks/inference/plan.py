@@ -1,6 +1,7 @@
 """A captured call, rewritten, checked against the model, and ready to replay."""
 
 import contextlib
+import math
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +22,8 @@ from steelblocks.inference.program import record
 from steelblocks.inference.steps import Steps
 from steelblocks.ops.reformat import in_format_of, to_channels_last
 from steelblocks.ops.tuning import tuning
+
+PAYS_OFF = 16  # calls, after which a plan or a recording has saved what it cost
 
 Replay = Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -102,7 +105,7 @@ class Plan:
 
         self.calls, self.nbytes, self._lock = 0, 0, threading.Lock()
         self._replay: Replay | None = None
-        self._is_recorded = precision.calibration is not None
+        self._record_at = 0 if precision.calibration is None else math.inf  # a number of calls
 
     def _deliver(self, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         """The rewrites drop copies, so a result may have come to share memory where the model's did not."""
@@ -140,11 +143,24 @@ class Plan:
         return _torch.tree_unflatten(leaves, self.structure)
 
     @property
+    def has_replay(self) -> bool:
+        return self._replay is not None
+
+    @property
+    def is_due_for_recording(self) -> bool:
+        return self.calls >= self._record_at
+
+    def drop_replay(self) -> None:
+        """Frees its buffers. It is recorded again if it stays in use."""
+        with self._lock:
+            self._replay, self.nbytes, self._record_at = None, 0, self.calls + PAYS_OFF
+
+    @property
     def is_asynchronous(self) -> bool:
         return isinstance(self._replay, CapturedCall)
 
     def _record(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        self._is_recorded = True
+        self._record_at = math.inf
         if calls.is_on_gpu(inputs[0]):
             try:
                 self._replay = CapturedCall(self.run, inputs)
@@ -169,12 +185,12 @@ class Plan:
 
     def _serve(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """One thread at a time uses a replay's buffers. On a GPU the others wait, which takes microseconds."""
-        is_needed = self._replay is not None or not self._is_recorded
+        is_needed = self.has_replay or self.is_due_for_recording
         if is_needed and self._lock.acquire(blocking=calls.is_on_gpu(inputs[0])):
             try:
                 if self._replay is not None:
                     return self._replay(inputs)
-                if not self._is_recorded:
+                if self.is_due_for_recording:
                     return self._record(inputs)
             finally:
                 self._lock.release()

@@ -17,15 +17,14 @@ from steelblocks.inference.capture import capture
 from steelblocks.inference.constants import Cache
 from steelblocks.inference.graph import Uncapturable
 from steelblocks.inference.low_precision import Precision
-from steelblocks.inference.plan import Plan, PlanError
+from steelblocks.inference.plan import PAYS_OFF, Plan, PlanError
 from steelblocks.inference.python_watch import PythonWatch
 from steelblocks.inference.snapshot import Snapshot
 from steelblocks.ops.operation import needs_grad
 from steelblocks.parameters import count_changes
 
-MAX_PLANS = 8
+MAX_PLANS, MAX_REPLAYS = 32, 8
 ATTEMPTS = 3  # a model may fill a cache, or import a module, in its first calls
-PAYS_OFF = 16  # replays, after which a plan has saved what it cost
 MAX_PATIENCE = 64
 
 
@@ -74,8 +73,8 @@ class _PartCall:
 class Planner:
     """Keeps the plans of one module. One that cannot be captured whole gives each of its parts a planner.
 
-    A kind of call is planned when it first comes. If plans keep being dropped before they have paid off, because shapes
-    or weights keep changing, a kind must come more and more often first.
+    A kind of call is planned when it first comes. The more plans have not paid off, because shapes or weights keep
+    changing, the more often a kind must come first.
 
     Args:
         name: A part's, within the deployed model. A part's own hooks run inside the function that is planned.
@@ -129,7 +128,8 @@ class Planner:
             self._sightings.clear()
         self._sightings[key] += 1
         is_calibrating = self.precision.calibration is not None
-        return is_calibrating or self._sightings[key] >= min(2 ** (self._wasted // 4), MAX_PATIENCE)
+        unpaid = self._wasted + sum(plan.calls < PAYS_OFF for plan in self.plans.values())
+        return is_calibrating or self._sightings[key] >= min(2 ** (unpaid // 4), MAX_PATIENCE)
 
     def __call__(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """`forward(module, *args, **kwargs)`."""
@@ -163,7 +163,7 @@ class Planner:
                         self._wasted = 0
                     if early:
                         return early[0]
-                    if not plan.calls:  # it now gets its buffers
+                    if plan.is_due_for_recording:
                         result = plan(tensors)
                         self._trim()
                         return result
@@ -175,10 +175,13 @@ class Planner:
         return run() if plan is None else plan(tensors)
 
     def _trim(self) -> None:
-        while len(self.plans) > MAX_PLANS or sum(plan.nbytes for plan in self.plans.values()) > program.MAX_BYTES:
+        if len(self.plans) > MAX_PLANS:
             oldest = next(iter(self.plans))
             self._sightings.pop(oldest, None)
             self._drop([oldest])
+        recorded = [plan for plan in self.plans.values() if plan.has_replay]
+        while len(recorded) > MAX_REPLAYS or sum(plan.nbytes for plan in recorded) > program.MAX_BYTES:
+            recorded.pop(0).drop_replay()
 
     def _can_plan(self, module: nn.Module) -> bool:
         if not PythonWatch.is_available() or (torch.is_grad_enabled() and needs_grad(*module.parameters())):

@@ -23,7 +23,7 @@ class PythonWatch:
         self, snapshot: Snapshot, refuse: Callable[[Uncapturable], None], read_on_host: Callable[[Tensor, str], None]
     ) -> None:
         self.snapshot, self.refuse, self.read_on_host = snapshot, refuse, read_on_host
-        self.is_paused = False  # inside an operator
+        self._is_paused = False
         self.is_vetting = True  # until something is refused
         self.saw_autocast = False
         self._import: FrameType | None = None
@@ -41,8 +41,14 @@ class PythonWatch:
         sys.setprofile(None)
         del self.refuse, self.read_on_host  # or the tracer's tensors would wait for the garbage collector
 
+    def pause(self, is_paused: bool) -> None:
+        """For the inside of an operator. From Python 3.12 on, changing the profiler costs more than it would save."""
+        self._is_paused = is_paused
+        if sys.version_info < (3, 12):
+            sys.setprofile(None if is_paused else self._notice)
+
     def _notice(self, frame: FrameType, event: str, function: Any) -> None:
-        if self.is_paused:
+        if self._is_paused:
             return
         if self._import is not None:  # which reads files, but only once
             self._import = None if frame is self._import and event == "return" else self._import

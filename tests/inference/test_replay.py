@@ -151,7 +151,7 @@ def test_constants_formats_and_modes_get_plans_of_their_own(device):
     assert replays(model, x)
     assert replays(model, x, gain=2.0)
     assert replays(model, x, gain=3.0)
-    assert replays(model, x.contiguous(memory_format=torch.channels_last))
+    assert [replays(model, x.contiguous(memory_format=torch.channels_last)) for _ in range(2)][-1]
     assert len(plans_of(model)) == 5
     with torch.autocast(device, torch.bfloat16):
         assert model(x).dtype == torch.bfloat16
@@ -168,13 +168,18 @@ def test_nested_arguments_and_results(device):
     assert len(plans_of(model)) == 2
 
 
-def test_the_least_recently_used_plan_goes(device, monkeypatch):
-    monkeypatch.setattr(planner, "MAX_PLANS", 2)
-    model = deployed(device)
+def test_the_least_recently_used_replay_and_plan_go(device, monkeypatch):
+    monkeypatch.setattr(planner, "MAX_REPLAYS", 2)
+    monkeypatch.setattr(planner, "MAX_PLANS", 3)
+    model, x = deployed(device), image(device, 4)
     for size in (3, 4, 3, 5):
         assert replays(model, image(device, size))
     assert is_replayed(model, image(device, 3))
-    assert not is_replayed(model, image(device, 4))
+    assert [is_replayed(model, x) for _ in range(planner.PAYS_OFF + 2)] == [False] * (planner.PAYS_OFF + 1) + [True]
+    oldest = plans_of(model)[0]
+    model(image(device, 6))
+    assert len(plans_of(model)) == 3
+    assert oldest not in plans_of(model)
 
 
 def test_plans_share_their_weights_and_a_limit_on_memory(monkeypatch):
@@ -183,9 +188,10 @@ def test_plans_share_their_weights_and_a_limit_on_memory(monkeypatch):
     for size in range(50, 54):
         assert replays(model, image("cpu", size))
         assert 0 < sum(plan.nbytes for plan in plans_of(model)) <= 200_000
-    assert len(plans_of(model)) == 2
+    assert [plan.has_replay for plan in plans_of(model)] == [False, False, True, True]
     assert len({constant for plan in plans_of(model) for constant in plan._steps.constants.values()}) == 1
     assert not replays(model, image("cpu", 200))
+    assert plans_of(model)[-1].calls == 1
     assert "batch_norm + sigmoid" in explain(model)
 
 
