@@ -64,12 +64,15 @@ __attribute__((noinline)) void multiply_tiles(Range rows, Index last_lanes, cons
       const Vec start = out.bias && !out.accumulate ? load(out.bias + v * kLanes, lanes(v)) : Vec{};
       SB_UNROLLED_FOR (int r = 0; r < Rows; ++r) sums[r][v] = start;
     }
+    // A bf16 product takes so long that a narrow tile needs a second set of sums, for every other step.
+    constexpr bool kInTurns = P == Product::kBFloat16 && Vectors == 1;
+    [[maybe_unused]] Vec others[Rows][Vectors] = {};
     const float* right = panel.data;
     for (Index s = 0; s < left.segment_count && span; ++s) {
       Index k = left.segments ? left.segments[s] : 0;
       const Index end = k + span;
       if (panel.segments) right = panel.data + panel.segments[s] * right_step;
-      const auto multiply = [&]() SB_LAMBDA {
+      const auto multiply = [&](Vec(&sums)[Rows][Vectors]) SB_LAMBDA {
         Vec weights[Vectors];
         SB_UNROLLED_FOR (int v = 0; v < Vectors; ++v) weights[v] = load(right + v * kLanes);
         SB_UNROLLED_FOR (int r = 0; r < Rows; ++r) {
@@ -79,13 +82,22 @@ __attribute__((noinline)) void multiply_tiles(Range rows, Index last_lanes, cons
         right += right_step, k += step;
         keep_in_register(k);
       };
-      if (fetch) {
-        do multiply(), __builtin_prefetch(reinterpret_cast<void*>(fetch), 0, 2), fetch += kFetched;
+      if constexpr (kInTurns) {
+        if (left.depth % 2) multiply(sums);
+        while (k != end) {
+          multiply(others), multiply(sums);
+          if (fetch) __builtin_prefetch(reinterpret_cast<void*>(fetch), 0, 2), fetch += 2 * kFetched;
+        }
+      } else if (fetch) {
+        do multiply(sums), __builtin_prefetch(reinterpret_cast<void*>(fetch), 0, 2), fetch += kFetched;
         while (k != end);
       } else {
-        do multiply();
+        do multiply(sums);
         while (k != end);
       }
+    }
+    if constexpr (kInTurns) {
+      SB_UNROLLED_FOR (int r = 0; r < Rows; ++r) sums[r][0] += others[r][0];
     }
     const auto put = [&, data = out.data, listed = out.rows, row_step = out.row_step](bool accumulate, Index valid,
                                                                                       auto lanes) SB_LAMBDA {

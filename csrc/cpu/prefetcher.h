@@ -9,7 +9,8 @@ namespace sb {
 class Prefetcher {
  public:
   // Queues a run of a map's pixels, or as much of it as exists. Takes up to kCapacity runs.
-  void add(const Image<float>& map, Range pixels) {
+  template <class T>
+  void add(const Image<T>& map, Range pixels) {
     pixels = {std::max<Index>(0, pixels.begin), std::min(pixels.end, map.pixels())};
     if (count_ == kCapacity || pixels.size() <= 0 || map.pitch > 2 * map.c) return;
     runs_[count_++] = {Index(map.pixel(pixels.begin)), Index(map.pixel(pixels.end))};

@@ -126,16 +126,20 @@ bool convolve_narrow(const Image<float>& input, const Stencil&, const Right& wei
 bool narrow_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
 
 // The transforms spread a NaN, an infinity or an outlier's rounding error further than the convolution does. These
-// return false if they may have, and the work must then be done again directly.
-bool suits_winograd(const Image<float>& input, const Stencil&, Index out_channels);
-bool convolve_winograd(const Image<float>& input, const Stencil&, const Right& weights, const Epilogue&,
-                       const Image<float>& out);
+// return false if they may have, and the work must then be done again directly. The maps are in fp32 or bf16, and the
+// rest in fp32.
+bool suits_winograd(Shape input, const Stencil&, Index out_channels);
+bool suits_winograd_from_bfloat16(Shape input, const Stencil&, Index out_channels);
+template <class T>
+bool convolve_winograd(const Image<T>& input, const Stencil&, const Right& weights, const Epilogue&,
+                       const Image<T>& out);
 // With filters that are too large to transform in each call, and were transformed once.
 bool suits_transformed_filters(const Image<float>& input, const Stencil&, Index out_channels);
 Index transformed_size(Index in_channels, Index out_channels);
 void transform_filters(const Right& weights, Index in_channels, Index out_channels, float* to);
 bool convolve_transformed(const Image<float>& input, const Stencil&, const float* filters, const Epilogue&,
                           const Image<float>& out);
-bool winograd_weight_grad(const Image<float>& input, const Stencil&, const Image<float>& grad, float* weight_grad);
+template <class T>
+bool winograd_weight_grad(const Image<T>& input, const Stencil&, const Image<T>& grad, float* weight_grad);
 
 }  // namespace sb

@@ -132,9 +132,8 @@ def _in_whole_words(x: Tensor) -> Tensor:
     """For a dense layer, which reads bf16 channels in aligned pairs. An odd one is paired with zeros."""
     if x.dtype is not torch.bfloat16:
         return x
-    n, channels, height, width = x.shape
-    row, image = x.stride(2) * (height > 1), x.stride(0) * (n > 1)
-    if not (channels | x.stride(3) * (width > 1) | row | image | x.data_ptr() // 2) % 2:
+    (n, channels, height, width), (image, _, row, pixel) = x.shape, x.stride()
+    if not (channels | image | row | pixel | x.data_ptr() // 2) % 2:
         return x
     result = empty_image(n, channels + channels % 2, height, width, x.dtype)
     native.convert(input=x, input_encoding=None, result=result, result_encoding=None)

@@ -6,25 +6,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from steelblocks import cpu
 from steelblocks.backends import kernels_of
 from steelblocks.ops import conv
 from steelblocks.ops.activation import ACTIVATIONS
 from steelblocks.ops.conv import conv2d
 from steelblocks.ops.window import output_shape
+from tests.calls import record_algorithms
 from tests.maps import LAYOUTS, assert_all_close, feature_map, result_and_gradients, widened
-
-ALGORITHMS = ("direct", "narrow", "winograd", "depthwise")  # in the order of csrc/cpu/stencil.h
 
 
 @pytest.fixture
 def kept(instruction_set, monkeypatch):
-    """The algorithm whose result each pass kept. One that is redone gives the right values, however wrong it is."""
-    algorithms = []
-    for name in ("conv_forward", "conv_input_grad", "conv_weight_grad"):
-        kernel = getattr(cpu.native, name)
-        monkeypatch.setattr(cpu.native, name, lambda run=kernel, **named: algorithms.append(ALGORITHMS[run(**named)]))
-    return algorithms
+    return record_algorithms(monkeypatch)
 
 
 def equals_torch(input, weight, bias, **window):

@@ -15,6 +15,7 @@ from steelblocks.nn.conv import ConvBnAct
 from steelblocks.ops import conv
 from steelblocks.ops.conv import conv2d
 from steelblocks.ops.window import output_shape
+from tests.calls import record_algorithms
 from tests.maps import LAYOUTS, assert_all_close, feature_map, result_and_gradients, widened
 
 ROUNDING = 2**-8 + 1e-5  # of a sum that was held in fp32
@@ -56,7 +57,7 @@ def test_random_windows(instruction_set):
     ("shape", "outputs", "kernel", "stride", "groups"),
     [
         ((5, 3, 64, 64), 16, 3, 2, 1),
-        ((3, 64, 30, 27), 80, 3, 1, 1),
+        ((3, 48, 30, 27), 80, 3, 1, 1),
         ((3, 32, 41, 40), 144, 3, 2, 1),
         ((7, 256, 14, 14), 96, 1, 1, 1),
         ((2, 128, 1, 1), 192, 3, 1, 1),
@@ -80,6 +81,16 @@ def test_autocast_rounds_the_input_and_the_weight_to_the_nearest():
     assert served["conv"] == {"cpu"}
     expected = result_and_gradients(conv2d, rounded(input).bfloat16(), rounded(weight))
     assert_all_close(actual, expected, 0)
+
+
+@needs_bfloat16
+@pytest.mark.parametrize(("bad", "forward"), [(1.0, "winograd"), (1e6, "direct")])
+def test_wide_layers_take_winograds_products_unless_an_outlier_would_blur(monkeypatch, bad, forward):
+    kept = record_algorithms(monkeypatch)
+    input = feature_map(5, 66, 27, 28, dtype=torch.bfloat16, layout="sliced")
+    input.data[1, 2, 9, 9] = bad
+    equals_fp64(input, rounded(feature_map(70, 66, 3, 3)), rounded(torch.randn(70, requires_grad=True)), padding=(1, 1))
+    assert kept == [forward, "winograd", "winograd"]
 
 
 @needs_bfloat16

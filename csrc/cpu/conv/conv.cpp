@@ -34,6 +34,15 @@ Algorithm convolve(const Map& input, Stencil stencil, const Right& weights, cons
                                                                                        epilogue, out);
 }
 
+// For bf16 maps and fp32 weights. False if the work is still to be done.
+bool try_winograd(const Tensor& input, const Stencil& stencil, const Weights& weights, const Epilogue& epilogue,
+                  const Tensor& result) {
+  return result.dtype == DType::kBFloat16 && input.shape().c == weights.inner_count &&
+         suits_winograd_from_bfloat16(input.shape(), stencil, weights.columns) &&
+         convolve_winograd(input.image<BFloat16>(), stencil, PackedWeights(weights), epilogue,
+                           result.image<BFloat16>());
+}
+
 Index SB_KERNEL(filter_panel_width, Index filters) { return panel_width(filters); }
 
 void SB_KERNEL(pack_filters, const Tensor& weight, Index in_channels, const Tensor& result) {
@@ -86,6 +95,9 @@ Algorithm SB_KERNEL(conv_forward, const Tensor& input, const Tensor& weight, con
   const bool is_fp32 =
       product == Product::kFloat32 && result.dtype == DType::kFloat32 && (!skip || skip.dtype == DType::kFloat32);
 
+  if (rounds && groups == 1 && !skip &&
+      try_winograd(input, Stencil::forward(axes.y, axes.x, shape), filters.group(0), {whole.bias, activation}, result))
+    return kWinograd;
   const auto convolve_group = [&](Index group) {
     const Map from = in.channels(share(in.c, filters.groups, group));
     const Converter to = whole.channels(share(channels, filters.groups, group));
@@ -129,9 +141,12 @@ Algorithm SB_KERNEL(conv_input_grad, const Tensor& grad_output, const Tensor& we
   const Map grad(grad_output, axes.output(out, round_up(w.n, rounds ? 2 : 1)));
   const Epilogue epilogue{nullptr, Activation::kNone, {}, false, is_fp32 ? nullptr : &converter};
   const float* const last = w.at(0, 0, axes.taps() - 1);
-  const RoundedWeights packed(depthwise ? Weights{last, w.n, w.n_step, 1, 0, axes.taps(), -w.step}
-                                        : Weights{last, w.c, w.c_step, w.n, w.n_step, axes.taps(), -w.step},
-                              rounds ? Product::kBFloat16 : Product::kFloat32);
+  const Weights reversed = depthwise ? Weights{last, w.n, w.n_step, 1, 0, axes.taps(), -w.step}
+                                     : Weights{last, w.c, w.c_step, w.n, w.n_step, axes.taps(), -w.step};
+  if (rounds && window.stride_y * window.stride_x == 1 &&
+      try_winograd(grad_output, Stencil::backward(axes.y, axes.x, out, 0, 0), reversed, {}, grad_input))
+    return kWinograd;
+  const RoundedWeights packed(reversed, rounds ? Product::kBFloat16 : Product::kFloat32);
   Algorithm algorithm = kDirect;
   for (Index top = 0; top < std::min(window.stride_y, out.h); ++top)
     for (Index left = 0; left < std::min(window.stride_x, out.w); ++left)
@@ -149,10 +164,15 @@ Algorithm SB_KERNEL(conv_weight_grad, const Tensor& input, const Tensor& grad_ou
   Stencil stencil = Stencil::forward(axes.y, axes.x, grad);
   if (!is_fp32) stencil.source = &in;
   const Scratch<> sums(grad_weight.count());
-  const Algorithm algorithm = is_depthwise(in, w) ? depthwise_weight_grad(floats_of(in), stencil, floats_of(grad), sums,
-                                                                          is_fp32 ? nullptr : &grad)
-                              : is_fp32           ? dense_weight_grad(in.words(), stencil, grad.words(), sums)
-                                                  : bfloat16_weight_grad(in, stencil, grad, sums);
+  const Algorithm algorithm = [&] {
+    if (is_depthwise(in, w))
+      return depthwise_weight_grad(floats_of(in), stencil, floats_of(grad), sums, is_fp32 ? nullptr : &grad);
+    if (is_fp32) return dense_weight_grad(in.words(), stencil, grad.words(), sums);
+    if (suits_winograd_from_bfloat16(in, stencil, grad.c) &&
+        winograd_weight_grad(input.image<BFloat16>(), stencil, grad_output.image<BFloat16>(), sums))
+      return kWinograd;
+    return bfloat16_weight_grad(in, stencil, grad, sums);
+  }();
   parallel_ranges(ceil_div(w.n, kLanes), grad_weight.count() / 2, [&](Range run) {
     const Index first = run.begin * kLanes, count = std::min(w.n, run.end * kLanes) - first;
     reformat_block(sums + first, w.at(first, 0, 0), {axes.taps(), w.c * w.n, w.step}, {w.c, w.n, w.c_step},

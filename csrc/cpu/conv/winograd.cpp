@@ -88,15 +88,15 @@ struct Planes {
 };
 
 // Transforms the Size×Size pixels at (dy, dx) from each patch. Pixels outside the map are zeros.
-template <int Size, void (*Transform)(const Vec (&)[Size], Vec (&)[6])>
-void read_patches(const Image<float>& map, const Patches& patches, Range block, Index dy, Index dx,
-                  const Planes& planes, Index first_row = 0) {
-  const Scratch<> zeros(map.c, 0.0f);
+template <int Size, void (*Transform)(const Vec (&)[Size], Vec (&)[6]), class T>
+void read_patches(const Image<T>& map, const Patches& patches, Range block, Index dy, Index dx, const Planes& planes,
+                  Index first_row = 0) {
+  const Scratch<T> zeros(map.c, T{});
   const Index step = planes.step;
   for (Index patch = block.begin; patch < block.end; ++patch) {
     const auto [image, top, left] = patches.place(patch);
-    const float* pixels[Size * Size];
-    const float* const first = map.at(image, top + dy, left + dx);
+    const T* pixels[Size * Size];
+    const T* const first = map.at(image, top + dy, left + dx);
     SB_UNROLLED_FOR (int i = 0; i < Size; ++i) {
       const size_t width = size_t(top + dy + i) < size_t(map.h) ? map.w : 0;
       SB_UNROLLED_FOR (int j = 0; j < Size; ++j)
@@ -111,8 +111,9 @@ void read_patches(const Image<float>& map, const Patches& patches, Range block, 
 }
 
 // Also gives each patch's magnitude, from its four corners, whose windows cover all that it reads.
+template <class T>
 void write_patches(const Planes& planes, const Patches& patches, Range block, const Epilogue epilogue,
-                   const Image<float> out, float* magnitudes, Index first_row = 0) {
+                   const Image<T> out, float* magnitudes, Index first_row = 0) {
   const Index step = planes.step;
   for (Index patch = block.begin; patch < block.end; ++patch) {
     const auto [image, top, left] = patches.place(patch);
@@ -159,7 +160,8 @@ bool is_even(const float* magnitudes, Index count, Index octaves) {
 }
 
 // The rows of a map that a block of patches reads or writes, and an earlier block did not.
-void expect(Prefetcher& prefetcher, const Image<float>& map, const Patches& patches, Range block, Index dy) {
+template <class T>
+void expect(Prefetcher& prefetcher, const Image<T>& map, const Patches& patches, Range block, Index dy) {
   if (block.begin >= patches.count) return;
   const auto row_of = [&](Index patch) {
     const auto place = patches.place(round_up(patch, patches.across));
@@ -186,7 +188,7 @@ void transform_rows(const Right& weights, Index in_channels, Index out_channels,
   }
 }
 
-bool is_possible(const Image<float>& input, const Stencil& s) {
+bool is_possible(Shape input, const Stencil& s) {
   return s.taps.size() == 9 && s.reach_y() == 3 && s.reach_x() == 3 &&
          s.y_stride * s.x_stride * s.y_spacing * s.x_spacing == 1 && input.c >= std::max<Index>(8, 3 * kLanes / 4) &&
          16 * Patches(input.n, s).count <= 2 * input.n * s.height * s.width;
@@ -194,9 +196,15 @@ bool is_possible(const Image<float>& input, const Stencil& s) {
 
 }  // namespace
 
-bool suits_winograd(const Image<float>& input, const Stencil& s, Index out_channels) {
+bool suits_winograd(Shape input, const Stencil& s, Index out_channels) {
   const Index weights = input.c * out_channels;
   return is_possible(input, s) && weights <= 256 * 256 && Patches(input.n, s).count >= (weights > 64 * 64 ? 48 : 24);
+}
+
+// Direct products in bf16 are twice as fast, so it takes wide layers, and maps that waste little of their patches.
+bool suits_winograd_from_bfloat16(Shape input, const Stencil& s, Index out_channels) {
+  return suits_winograd(input, s, out_channels) && std::min(input.c, out_channels) >= 64 &&
+         Patches(input.n, s).count >= 192 && 12 * Patches(input.n, s).count <= input.n * s.height * s.width;
 }
 
 // With fewer patches, reading filters of four times the size costs more than the products save.
@@ -244,8 +252,9 @@ bool convolve_transformed(const Image<float>& input, const Stencil& s, const flo
   return is_even(magnitudes, patches.count, kOctaves);
 }
 
-bool convolve_winograd(const Image<float>& input, const Stencil& s, const Right& weights, const Epilogue& epilogue,
-                       const Image<float>& out) {
+template <class T>
+bool convolve_winograd(const Image<T>& input, const Stencil& s, const Right& weights, const Epilogue& epilogue,
+                       const Image<T>& out) {
   const Patches patches(input.n, s);
   const Index panels = ceil_div(out.c, weights.width), plane_size = panels * input.c * weights.width;
   const Index filter_step = filter_step_of(input.c, out.c);
@@ -276,7 +285,8 @@ bool convolve_winograd(const Image<float>& input, const Stencil& s, const Right&
   return is_even(magnitudes, patches.count, s.of_gradient ? 256 : kOctaves);
 }
 
-bool winograd_weight_grad(const Image<float>& input, const Stencil& s, const Image<float>& grad, float* weight_grad) {
+template <class T>
+bool winograd_weight_grad(const Image<T>& input, const Stencil& s, const Image<T>& grad, float* weight_grad) {
   const Patches patches(input.n, s);
   const Index pitch = padded(grad.c), plane_step = input.c * pitch | kLanes;
   const Index parts = threads_for(patches.count * (plane_step + 16 * (input.c + grad.c))), size = 32;
@@ -308,5 +318,12 @@ bool winograd_weight_grad(const Image<float>& input, const Stencil& s, const Ima
     });
   return sum_lanes(check) == 0;
 }
+
+template bool convolve_winograd(const Image<float>&, const Stencil&, const Right&, const Epilogue&,
+                                const Image<float>&);
+template bool convolve_winograd(const Image<BFloat16>&, const Stencil&, const Right&, const Epilogue&,
+                                const Image<BFloat16>&);
+template bool winograd_weight_grad(const Image<float>&, const Stencil&, const Image<float>&, float*);
+template bool winograd_weight_grad(const Image<BFloat16>&, const Stencil&, const Image<BFloat16>&, float*);
 
 }  // namespace sb
