@@ -1,9 +1,10 @@
-"""Ctrl-C while the `steelblocks` command starts. In any other program, importing this does nothing.
+"""Ctrl-C and garbage collection while the `steelblocks` command starts. Any other program is left as it is.
 
 Python imports the package, and so torch, before any of the command's code. An interrupt in those seconds would end in a
-traceback, or an abort inside torch's C++.
+traceback, or an abort inside torch's C++. The imports leave next to no garbage, and searching them for it is slow.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -22,10 +23,15 @@ def _leave(*_: object) -> None:
 
 
 def finish() -> None:
-    """From here on, Ctrl-C raises KeyboardInterrupt again."""
+    """From here on, Ctrl-C raises KeyboardInterrupt again, and what is made is collected."""
+    if _IS_COMMAND and not gc.isenabled():
+        gc.freeze()
+        gc.enable()
     if signal.getsignal(signal.SIGINT) is _leave:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-if _is_command() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+if _IS_COMMAND := _is_command():
+    gc.disable()
+if _IS_COMMAND and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
     signal.signal(signal.SIGINT, _leave)

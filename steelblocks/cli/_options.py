@@ -4,6 +4,8 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 from steelblocks import weights
 
 if TYPE_CHECKING:
@@ -34,6 +36,21 @@ def add_white_level(parser: argparse.ArgumentParser) -> None:
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+
+
+def add_precision(parser: argparse.ArgumentParser) -> None:
+    help = "what the CPU multiplies in; bf16 and int8 are faster, and less exact (default: fp32, or fp16 on a GPU)"
+    parser.add_argument("--precision", choices=("fp32", "bf16", "int8"), default="fp32", help=help)
+
+
+def device_of(args: argparse.Namespace) -> torch.device:
+    """The one that --device names, if it has the --precision."""
+    from steelblocks.harness.training.processes import choose_device
+
+    device = choose_device(args.device)
+    if device.type != "cpu" and args.precision != "fp32":
+        raise ValueError(f"--precision {args.precision} is for the CPU, as a GPU computes in fp16; add --device cpu")
+    return device
 
 
 def add_nms_iou(parser: argparse.ArgumentParser) -> None:

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _options.add_white_level(parser)
     _options.add_nms_iou(parser)
     _options.add_device(parser)
+    _options.add_precision(parser)
     _options.add_json(parser)
 
 
@@ -26,9 +27,8 @@ def run(args: argparse.Namespace) -> None:
     from steelblocks.harness.data.seen import trained_on
     from steelblocks.harness.evaluate import evaluate
     from steelblocks.harness.report import console
-    from steelblocks.harness.training.processes import choose_device
 
-    device, checkpoint = choose_device(args.device), _options.checkpoint_of(args)
+    device, checkpoint = _options.device_of(args), _options.checkpoint_of(args)
     dataset = read_dataset(args.data, args.unlabelled)
     if args.plots:
         dataset.refuse_output(args.plots)
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     if weights.locate(args.weights) == weights.FILE:
         console.say(f"{weights.NAME} was trained on four fifths of NEU-DET, and knows those images")
     keep_freed_memory()
-    summary = evaluate(checkpoint, dataset, args.split, device, args.plots)
+    summary = evaluate(checkpoint, dataset, args.split, device, args.plots, args.precision)
     if args.json:
         print(json.dumps(summary))
     else:

@@ -23,17 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _options.add_white_level(parser)
     _options.add_nms_iou(parser)
     _options.add_device(parser)
+    _options.add_precision(parser)
     _options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from steelblocks.harness.predict import list_images, predict
     from steelblocks.harness.report.console import printable, progress_bar, say
-    from steelblocks.harness.training.processes import choose_device
 
     if not 0 <= args.conf <= 1:
         raise ValueError(f"--conf must be from 0 to 1, got {args.conf}")
-    device, checkpoint, paths = choose_device(args.device), _options.checkpoint_of(args), list_images(args.images)
+    device, checkpoint, paths = _options.device_of(args), _options.checkpoint_of(args), list_images(args.images)
     if args.save:
         from steelblocks.harness.report.draw import plan_pictures, save_picture  # matplotlib is slow to import
 
@@ -44,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
     keep_freed_memory()
     status, guesses = 0, set()
     with progress_bar(len(paths) > 1 and not sys.stdout.isatty()) as bar:
-        for result in bar.track(predict(checkpoint, paths, args.conf, device), len(paths), description="predicting"):
+        results = predict(checkpoint, paths, args.conf, device, args.precision)
+        for result in bar.track(results, len(paths), description="predicting"):
             if (found := result.detections) is None:
                 status = 1
                 say(f"steelblocks predict: {result.path}: {result.error}")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from steelblocks.harness.files import write_atomically
+from steelblocks.harness.ranges import StoredRanges
 from steelblocks.harness.training.recipe import NMS_IOU, check_image_size, check_number
 from steelblocks.inference.deploy import Deployed
 from steelblocks.models import Detector, create_model
@@ -34,6 +35,7 @@ class Checkpoint:
         training: What `train` keeps about its run, as JSON.
         training_tensors: What `train` needs to resume.
         trained_on: The digests and likenesses of the images that it has learnt from, in any run.
+        ranges: For INT8. They are neither used nor written once the model's weights have changed.
     """
 
     model: Detector
@@ -44,6 +46,17 @@ class Checkpoint:
     training_tensors: dict[str, Tensor] = field(default_factory=dict)
     nms_iou: float = NMS_IOU
     trained_on: frozenset[str] = frozenset()
+    ranges: StoredRanges | None = None
+
+    def has_ranges(self) -> bool:
+        return self.ranges is not None and self.ranges.fit(self.model)
+
+    def calibration(self) -> dict[str, Tensor]:
+        """For `deploy(model, precision="int8", calibration=...)`. Raises ValueError if it has none for its weights."""
+        if self.ranges is None or not self.has_ranges():
+            way = "steelblocks export --weights FILE --calibrate DATA --out NEW.safetensors"
+            raise ValueError(f"the checkpoint has no INT8 ranges for its weights; add them with: {way}")
+        return self.ranges.tensors()
 
 
 def _rebuild(text: str, tensors: dict[str, Tensor]) -> Checkpoint:
@@ -66,6 +79,7 @@ def _rebuild(text: str, tensors: dict[str, Tensor]) -> Checkpoint:
             raise ValueError("its class names do not fit its model")
         if not isinstance(training, dict):
             raise ValueError(f"training must be a mapping, got {training!r}")
+        ranges = StoredRanges(**description["ranges"]) if "ranges" in description else None
         weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(_TRAINING)}
         extras = {
             name.removeprefix(_TRAINING): tensor.clone() for name, tensor in tensors.items() if name not in weights
@@ -80,7 +94,9 @@ def _rebuild(text: str, tensors: dict[str, Tensor]) -> Checkpoint:
         raise ValueError(f"its description has no {error}") from error
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(" ".join(str(error).split())[:300]) from error
-    return Checkpoint(model.eval(), classes, size, white, training, extras, float(nms_iou), frozenset(trained_on))
+    return Checkpoint(
+        model.eval(), classes, size, white, training, extras, float(nms_iou), frozenset(trained_on), ranges
+    )
 
 
 def _refuse_edits(model: nn.Module, rebuilt: nn.Module) -> None:
@@ -112,7 +128,9 @@ def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> No
         "training": checkpoint.training,
         "trained_on": sorted(checkpoint.trained_on),
     }
-    text, weights = json.dumps(description), model.state_dict()
+    if checkpoint.ranges is not None and checkpoint.has_ranges():
+        description["ranges"] = checkpoint.ranges._asdict()
+    text, weights = json.dumps(description, separators=(",", ":")), model.state_dict()
     try:
         _refuse_edits(model, _rebuild(text, weights).model)
     except ValueError as error:

@@ -1,5 +1,6 @@
 """From fitted images to boxes in the original images' pixels."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from steelblocks.inference.deploy import deploy
 
 # Scoring looks at scores down to 0.001, which an untrained model passes everywhere. Only that tail is cut.
 FAINT_SCORE, MAX_FAINT = 0.01, 3000
+FEW_BATCHES = 8  # which a CPU finishes sooner without deploying the model
 
 
 @dataclass
@@ -49,14 +51,26 @@ def suppress(output: np.ndarray, threshold: float, iou: float, every_class: bool
 
 
 class Finder:
-    """Moves a detector to a device, and runs a deployed copy of it."""
+    """Moves a detector to a device, and runs a deployed copy of it.
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+    Args:
+        precision: "fp32", which is fp16 on a GPU; or "bf16" or "int8" on the CPU.
+        count: How many images will come, if that is known.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, precision: str = "fp32", count: float = math.inf
+    ) -> None:
         self.image_size, self.iou = checkpoint.image_size, checkpoint.nms_iou
         self.channels = checkpoint.model.in_channels
-        self.device, self.model = device, deploy(checkpoint.model.to(device))
+        self.device, self.model = device, checkpoint.model.to(device)
         # On a CPU, maps that outgrow the cache cost more than a larger batch saves.
         self.batch_size = max(1, (32 if device.type == "cuda" else 1) * 640**2 // self.image_size**2)
+        is_brief = (device.type, precision) == ("cpu", "fp32") and count <= FEW_BATCHES * self.batch_size
+        if not is_brief or any(module.training for module in self.model.modules()):
+            calibration = checkpoint.calibration() if precision == "int8" else None
+            self.model = deploy(self.model, precision=precision, calibration=calibration)
+        self._pads, self._largest_batch = not is_brief, 0
 
     @torch.no_grad()
     def __call__(
@@ -64,8 +78,12 @@ class Finder:
     ) -> list[Detections]:
         """Takes images as `fit` gives them, and the width and height that each had before."""
         squares = [pad(image, self.image_size) for image in images]
-        outputs = self.model(to_input(stack([square for square, _, _ in squares]), self.channels, self.device))
-        outputs = outputs.float().cpu().numpy()
+        batch = [square for square, _, _ in squares]
+        if self._pads:  # another shape would need another plan
+            self._largest_batch = max(self._largest_batch, len(batch))
+            batch += batch[-1:] * (self._largest_batch - len(batch))
+        outputs = self.model(to_input(stack(batch), self.channels, self.device))
+        outputs = outputs[: len(images)].float().cpu().numpy()
         if not np.isfinite(outputs).all():
             raise FloatingPointError("the model's output is not finite, so its weights have diverged or are damaged")
         results = []

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from steelblocks.harness.calibrate import calibrated
 from steelblocks.harness.checkpoint import Checkpoint
 from steelblocks.harness.data import Dataset
 from steelblocks.harness.data.seen import refill, unseen
@@ -26,7 +27,12 @@ def detect_all(finder: Finder, images: FittedImages) -> list[Detections]:
 
 
 def evaluate(
-    checkpoint: Checkpoint, dataset: Dataset, split: str, device: torch.device, plots: Path | None = None
+    checkpoint: Checkpoint,
+    dataset: Dataset,
+    split: str,
+    device: torch.device,
+    plots: Path | None = None,
+    precision: str = "fp32",
 ) -> dict[str, Any]:
     """Gives `Metrics.summary`, and the count of any `trained_images` in the split, which "val" and "test" leave out.
 
@@ -54,10 +60,13 @@ def evaluate(
     if any(sample.white_level > 255 for sample in samples):
         console.say(f"{pixel_max} is taken as white in 16-bit images; --white-level names another value")
     console.say(f"scoring {len(samples)} of {len(dataset.samples)} labelled images (--split {split})")
+    if precision == "int8" and not checkpoint.has_ranges():
+        console.say("the checkpoint has no INT8 ranges, so they are measured on the train split")
+        checkpoint = calibrated(checkpoint, dataset)
     with console.progress_bar() as bar:
         bar.add_task("scoring", total=None)
         images = FittedImages(samples, checkpoint.image_size, checkpoint.model.in_channels, pixel_max)
-        found = detect_all(Finder(checkpoint, device), images)
+        found = detect_all(Finder(checkpoint, device, precision), images)
         metrics = measure(samples, found, checkpoint.classes)
     if plots:
         from steelblocks.harness.report.plots import plot_scores  # matplotlib is slow to import

@@ -45,10 +45,10 @@ def _images_under(folder: Path) -> list[Path]:
 
 
 def predict(
-    checkpoint: Checkpoint, paths: Sequence[Path], threshold: float, device: torch.device
+    checkpoint: Checkpoint, paths: Sequence[Path], threshold: float, device: torch.device, precision: str = "fp32"
 ) -> Iterator[Prediction]:
     """One for each path, in order. The next batch is decoded while the model works on this one."""
-    finder = Finder(checkpoint, device)
+    finder = Finder(checkpoint, device, precision, len(paths))
 
     def prepare(path: Path) -> tuple[Prediction, tuple[np.ndarray, tuple[int, int]] | None]:
         try:

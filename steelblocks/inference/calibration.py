@@ -1,12 +1,12 @@
 """Finds what INT8 needs to know of a model: the range of each map, and what 8 bits would cost each layer.
 
-The result maps a node's label to its range, and a layer's label with `ERROR` after it to the relative error that its
-output would have. `Checkpoint` stores it as it is.
+The result maps a node's label to its range. A layer's label with `ERROR` after it maps to the relative error that its
+output would have, and with `SUMS` to the range before its activation, which other runtimes put in 8 bits too.
 """
 
 import collections
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,17 @@ from steelblocks.ops.folding import Filters
 from steelblocks.ops.quantise import by_weight, encoding_for, quantised, rounded
 
 Ranges = Mapping[str, Tensor]
-ERROR = ":error"
+ERROR, SUMS = ":error", ":sums"
+
+
+class Layer(NamedTuple):
+    """A convolution with all folded into it, and what calibration found."""
+
+    weight: Tensor
+    activation: str
+    input_range: Tensor
+    sums_range: Tensor
+    error: float
 
 
 def range_of(node: Node, routes: Routes, ranges: Ranges) -> Tensor | None:
@@ -30,10 +40,15 @@ def range_of(node: Node, routes: Routes, ranges: Ranges) -> Tensor | None:
 
 
 class Calibration:
-    """Watches a model's graphs run in fp32: first for the ranges, and then with `is_measuring` for the errors."""
+    """Watches a model's graphs run in fp32: first for the ranges, and then with `is_measuring` for the errors.
 
-    def __init__(self) -> None:
+    Args:
+        known: An earlier result. It then measures nothing, and lists in `layers` those that the result covers.
+    """
+
+    def __init__(self, known: Ranges | None = None) -> None:
         self.ranges: dict[str, Tensor] = {}
+        self.known, self.layers = known, list[Layer]()
         self.is_measuring, self.observations = False, 0
         self._squares: dict[str, Tensor] = collections.defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 
@@ -49,16 +64,25 @@ class Calibration:
             if node not in maps:
                 return
             self.observations += 1
-            if not self.is_measuring:
-                self._widen(node.meta["label"], torch.stack([value.amin((0, 2, 3)), value.amax((0, 2, 3))]))
-            elif node.target is layers.convolve:
-                input: Any = node.kwargs["input"]
-                if (extremes := range_of(input, routes, self.ranges)) is not None:
-                    self._measure(node.meta["label"], encoding_for(extremes), **named)
+            label, is_layer = node.meta["label"], node.target is layers.convolve
+            input: Any = node.kwargs.get("input")
+            if self.known is not None:
+                extremes = range_of(input, routes, self.known) if is_layer else None
+                sums, error = self.known.get(label + SUMS), self.known.get(label + ERROR)
+                if extremes is not None and sums is not None and error is not None:
+                    weight, activation = named["filters"].weight, named.get("activation", "none")
+                    self.layers.append(Layer(weight, activation, extremes, sums, float(error)))
+            elif not self.is_measuring:
+                self._widen(label, value)
+                if is_layer:
+                    self._widen(label + SUMS, layers.convolve(named["input"], named["filters"], named["geometry"]))
+            elif is_layer and (extremes := range_of(input, routes, self.ranges)) is not None:
+                self._measure(label, encoding_for(extremes), **named)
 
         return observe
 
-    def _widen(self, label: str, seen: Tensor) -> None:
+    def _widen(self, label: str, x: Tensor) -> None:
+        seen = torch.stack([x.amin((0, 2, 3)), x.amax((0, 2, 3))])
         known = self.ranges.get(label, seen)
         if known.shape == seen.shape:
             self.ranges[label] = torch.stack([known[0].minimum(seen[0]), known[1].maximum(seen[1])])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from steelblocks import _torch, backends
-from steelblocks.inference.calibration import Calibration, Ranges
+from steelblocks.inference.calibration import Calibration, Layer, Ranges
 from steelblocks.inference.half import call_in_half, store_in_half
 from steelblocks.inference.low_precision import DTYPES, Precision
 from steelblocks.inference.planner import ATTEMPTS, Planner
@@ -152,6 +152,17 @@ def calibrate(model: nn.Module, batches: Iterable[Any]) -> dict[str, Tensor]:
     for batch in kept:
         show(batch)
     return calibration.result()
+
+
+@torch.no_grad()
+def calibrated_layers(model: nn.Module, example: Tensor, ranges: Ranges) -> list[Layer]:
+    """The convolutions that `ranges` covers, for a runtime other than ours."""
+    calibration = Calibration(ranges)
+    watched = _deployed_copy(model, False, Precision(calibration=calibration))
+    for _ in range(ATTEMPTS):
+        if not calibration.observations:
+            watched(example)
+    return calibration.layers
 
 
 def _precision_for(model: nn.Module, name: str, calibration: Iterable[Any] | Ranges | None) -> Precision:

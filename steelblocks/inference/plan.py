@@ -100,7 +100,8 @@ class Plan:
                 reduce_precision(graph, precision)
             lowering.lower(graph)
         self._steps = Steps(graph, cache, precision.calibration.watch(graph) if precision.calibration else None)
-        self.lines, fixed = report.describe(graph), constants_of(graph)
+        self.lines = report.describe(graph) if precision.calibration is None else []  # of a lowered graph
+        fixed = constants_of(graph)
         self._is_fixed = [x in fixed for x in output.args[0]]
 
         self.calls, self.nbytes, self._lock = 0, 0, threading.Lock()

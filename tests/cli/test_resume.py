@@ -8,6 +8,7 @@ from pathlib import Path
 
 import cv2
 import pytest
+import torch
 import safetensors.torch
 
 from steelblocks.harness.checkpoint import read_checkpoint
@@ -98,9 +99,12 @@ def test_only_a_higher_score_replaces_the_best(run, data, epoch):
     if epoch == 1:
         (run / "last.safetensors").unlink()
     edit_record(run, "recipe.epochs", 3)
-    best = checkpoints(run)["best.safetensors"]
+    before = read_checkpoint(run / "best.safetensors")
     assert command("train", data, "--out", run, "--resume --device cpu") == 0
-    assert (checkpoints(run)["best.safetensors"], epoch_of(run / "last.safetensors")) == (best, 3)
+    best, last = (read_checkpoint(run / f"{name}.safetensors") for name in ("best", "last"))
+    torch.testing.assert_close(best.model.state_dict(), before.model.state_dict(), rtol=0, atol=0)
+    assert (best.training, epoch_of(run / "last.safetensors")) == (before.training, 3)
+    assert [checkpoint.has_ranges() for checkpoint in (before, best, last)] == [False, True, True]
     assert json.loads((run / "metrics.json").read_text())["best"]["epoch"] == epoch
 
 

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from steelblocks.harness.checkpoint import Checkpoint
+from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint
 from steelblocks.harness.detect import Finder, suppress
+from tests.harness.sets import picture
 
 
 @pytest.mark.parametrize("every_class", [False, True])
@@ -46,3 +47,15 @@ def test_boxes_come_back_in_the_images_own_pixels(shape):
         [fitted], [(shape[1] * 8, shape[0] * 8)], 0.25, False
     )
     assert result.boxes.tolist() == [[80, 40, 240, 120]]
+
+
+def test_a_few_images_need_no_plan_and_many_need_one():
+    checkpoint, cpu = read_checkpoint("neu-det"), torch.device("cpu")
+    images = [picture(seed)[0] for seed in range(3)]
+    brief, long = Finder(checkpoint, cpu, count=3), Finder(checkpoint, cpu)
+    assert brief.model is checkpoint.model
+    for count in (3, 2):
+        arguments = images[:count], [(64, 64)] * count, 0.01, False
+        for found, expected in zip(long(*arguments), brief(*arguments), strict=True):
+            np.testing.assert_allclose(found.boxes, expected.boxes, atol=0.01)
+    assert len(long.model._planner.plans) == 1

@@ -30,6 +30,13 @@ def _pictures(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     )
 
 
+def _refusal(name: str, shape: tuple[int, ...], found: Errors, allowed: Errors) -> ValueError:
+    return ValueError(
+        f"on a {'×'.join(map(str, shape))} input, {name} differs from PyTorch by {found.boxes:.3g} pixels and "
+        f"{found.scores:.2g} in score, where {allowed.boxes} and {allowed.scores} are allowed; nothing was written"
+    )
+
+
 @torch.no_grad()
 def largest_errors(
     name: str, exported: Callable[[Tensor], Tensor], model: Detector, shape: tuple[int, ...], allowed: Errors
@@ -50,7 +57,20 @@ def largest_errors(
         found = Errors(error[:, :4].max().item(), error[:, 4:].max().item())
         if found.boxes <= allowed.boxes and found.scores <= allowed.scores:
             return found
-    raise ValueError(
-        f"on a {'×'.join(map(str, shape))} input, {name} differs from PyTorch by {found.boxes:.3g} pixels and "
-        f"{found.scores:.2g} in score, where {allowed.boxes} and {allowed.scores} are allowed; nothing was written"
-    )
+    raise _refusal(name, shape, found, allowed)
+
+
+@torch.no_grad()
+def typical_errors(
+    name: str, exported: Callable[[Tensor], Tensor], model: Detector, shape: tuple[int, ...], allowed: Errors
+) -> Errors:
+    """As `largest_errors`, for a coarse format: means, in which each output weighs as much as its score."""
+    images = _pictures(shape, torch.Generator().manual_seed(0))
+    expected, actual = model(images), exported(images)
+    error, scores = (actual - expected).abs(), expected[:, 4:].maximum(actual[:, 4:]).clamp(min=1e-12)
+    best = scores.amax(1)
+    boxes = (error[:, :4].mean(1) * best).sum() / best.sum()
+    found = Errors(boxes.item(), ((error[:, 4:] * scores).sum() / scores.sum()).item())
+    if not (found.boxes <= allowed.boxes and found.scores <= allowed.scores):
+        raise _refusal(name, shape, found, allowed)
+    return found

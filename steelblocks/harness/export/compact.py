@@ -6,6 +6,7 @@ from pathlib import Path
 
 from steelblocks.harness.checkpoint import Checkpoint, write_checkpoint
 from steelblocks.harness.export.agreement import Errors, largest_errors
+from steelblocks.harness.ranges import StoredRanges
 
 # The boxes that rounding moves most are those of points which see no object.
 ALLOWED = Errors(boxes=8, scores=0.02)
@@ -15,7 +16,7 @@ def export_compact(checkpoint: Checkpoint, path: Path) -> Errors:
     """Writes the filters in fp16, once the rounded model agrees with the original.
 
     Biases and BatchNorm's tensors keep their precision: they are small, and a variance can leave fp16's range. So does
-    any filter that would overflow.
+    any filter that would overflow. The INT8 ranges are kept, as this rounding is far finer than theirs.
     """
     if path.exists():
         raise FileExistsError(f"{path} exists, and export never replaces a checkpoint; remove it, or name another file")
@@ -26,6 +27,7 @@ def export_compact(checkpoint: Checkpoint, path: Path) -> Errors:
             parameter.data = half
     shape = 1, original.in_channels, size, size
     errors = largest_errors("half precision", copy.deepcopy(halved).float(), original, shape, ALLOWED)
+    ranges = StoredRanges.of(halved, checkpoint.calibration()) if checkpoint.has_ranges() else None
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_checkpoint(path, replace(checkpoint, model=halved, training={}, training_tensors={}))
+    write_checkpoint(path, replace(checkpoint, model=halved, training={}, training_tensors={}, ranges=ranges))
     return errors

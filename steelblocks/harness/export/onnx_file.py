@@ -5,6 +5,7 @@ import io
 import json
 import tempfile
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -15,12 +16,15 @@ from torch import Tensor, nn
 
 from steelblocks import __version__, portable_onnx
 from steelblocks.harness.checkpoint import Checkpoint
-from steelblocks.harness.export.agreement import Errors, largest_errors
+from steelblocks.harness.export.agreement import Errors, largest_errors, typical_errors
+from steelblocks.harness.export.qdq import quantise
 from steelblocks.harness.files import write_atomically
+from steelblocks.inference.deploy import calibrated_layers
 from steelblocks.nn.repconv import merge_repconvs
 
 OPSETS = range(14, 21)
 ALLOWED = Errors(boxes=0.05, scores=1e-3)
+ALLOWED_IN_INT8 = Errors(boxes=2.5, scores=0.05)  # on average
 
 
 def _metadata(checkpoint: Checkpoint) -> dict[str, str]:
@@ -85,6 +89,11 @@ def _session(proto: onnx.ModelProto, options: onnxruntime.SessionOptions) -> onn
         raise ValueError(f"this ONNX Runtime cannot run the graph; try opset 18 ({error})") from error
 
 
+def _runner(proto: onnx.ModelProto) -> Callable[[Tensor], Tensor]:
+    session = _session(proto, onnxruntime.SessionOptions())
+    return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+
+
 def _folded(proto: onnx.ModelProto) -> onnx.ModelProto:
     """With its constants worked out, since TensorRT and OpenCV want each filter as a stored tensor."""
     with tempfile.TemporaryDirectory() as folder:
@@ -100,17 +109,21 @@ def _folded(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 @torch.no_grad()
-def export_onnx(checkpoint: Checkpoint, path: Path, opset: int, portable: bool, fixed_size: bool = False) -> Errors:
+def export_onnx(
+    checkpoint: Checkpoint, path: Path, opset: int, portable: bool, fixed_size: bool = False, precision: str = "fp32"
+) -> Errors:
     """Writes a graph of any batch and image size, once ONNX Runtime agrees with PyTorch at two of them.
 
     Args:
         checkpoint: As `read_checkpoint` gives it.
         portable: Leaves DeformConv out at opsets 19 and 20 too.
         fixed_size: The graph takes only one image, of the checkpoint's size.
+        precision: "int8" quantises the convolutions, by the checkpoint's ranges.
     """
     if opset not in OPSETS:
         raise ValueError(f"the opset must be from {OPSETS[0]} to {OPSETS[-1]}, got {opset}")
     model, size = checkpoint.model, checkpoint.image_size
+    ranges = checkpoint.calibration() if precision == "int8" else None
     with portable_onnx() if portable else nullcontext():
         proto = _folded(_trace(model, model.in_channels, opset, size if fixed_size else None))
     shapes = [(1, model.in_channels, size, size)]
@@ -121,12 +134,14 @@ def export_onnx(checkpoint: Checkpoint, path: Path, opset: int, portable: bool, 
         rows.dim_value = 4 + model.num_classes
     onnx.helper.set_model_props(proto, _metadata(checkpoint))
     onnx.checker.check_model(proto)
-    session = _session(proto, onnxruntime.SessionOptions())
-
-    def run(images: Tensor) -> Tensor:
-        return torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
-
-    boxes, scores = zip(*(largest_errors("ONNX Runtime", run, model, shape, ALLOWED) for shape in shapes), strict=True)
+    run = _runner(proto)
+    errors = [largest_errors("ONNX Runtime", run, model, shape, ALLOWED) for shape in shapes]
+    if ranges is not None:
+        quantise(proto.graph, calibrated_layers(model, torch.zeros(1, model.in_channels, 64, 64), ranges))
+        onnx.checker.check_model(proto)
+        run = _runner(proto)
+        errors = [typical_errors("ONNX Runtime in INT8", run, model, shape, ALLOWED_IN_INT8) for shape in shapes]
+    boxes, scores = zip(*errors, strict=True)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, proto.SerializeToString())
     return Errors(max(boxes), max(scores))

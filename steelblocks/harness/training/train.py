@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from steelblocks import backends
+from steelblocks.harness.calibrate import calibrated
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from steelblocks.harness.data import Dataset, read_dataset
 from steelblocks.harness.data.seen import hold_out, keys_and_likenesses, trained_on
@@ -105,7 +106,11 @@ def train(
             folder.write_split(dataset)
         if not run.is_over():
             run.train(not (continuing or source), workers, cuda_graphs)
-        return run.report() if leading else None
+        if not leading:
+            return None
+        results = run.report()
+        run.add_ranges()  # after the last record, whose back ends are the run's own
+        return results
 
 
 class _Run:
@@ -236,6 +241,21 @@ class _Run:
         losses = "  ".join(f"{term} {row[f'{term}_loss']:.3f}" for term in TERMS)
         scores = f"mAP50 {row['map50']:.3f}  mAP50-95 {row['map50_95']:.3f}"
         console.say(f"epoch {row['epoch']}/{self.recipe.epochs}  {losses}  {scores}  {row['seconds']:.1f} s")
+
+    def add_ranges(self) -> None:
+        """Once, for the weights that the run ends with. One that is killed before this gets them when it is resumed."""
+        latest = None
+        for file in (self.folder.last, self.folder.best):
+            checkpoint = read_checkpoint(file, training_tensors=True)
+            if not checkpoint.has_ranges():
+                checkpoint.ranges = latest  # which fit if the best epoch is the last
+                try:
+                    checkpoint = checkpoint if checkpoint.has_ranges() else calibrated(checkpoint, self.dataset)
+                except ValueError as error:
+                    console.say(f"warning: {file} gets no INT8 ranges: {error}")
+                    continue
+                write_checkpoint(file, checkpoint)
+            latest = checkpoint.ranges
 
     def report(self) -> dict[str, Any]:
         """Scores both checkpoints as `eval` would, and draws the best one's pictures."""
