@@ -8,8 +8,8 @@ from pathlib import Path
 
 import cv2
 import pytest
-import torch
 import safetensors.torch
+import torch
 
 from steelblocks.harness.checkpoint import read_checkpoint
 from steelblocks.harness.data import read_dataset
