@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import torchvision
 from torch import nn
 
-from steelblocks import ECA, LWGA, backends, calibrate, create_model, deploy, explain
+from steelblocks import ECA, LWGA, RepConv, backends, calibrate, create_model, deploy, explain
 from steelblocks.cpu import low_precision
 from tests.inference.models import Model, leaves, lines_of, unit
 from tests.inference.test_rewrites import random_network
@@ -97,6 +97,16 @@ class TestCalibration:
         first, second = lines_of(reduced(model, precision, tolerances=(0, 0.08)))
         assert first.endswith("in INT8")
         assert "not in INT8: its error would be" in second
+
+    @pytest.mark.parametrize("has_vnni", [True, False])
+    def test_a_repconv_whose_identity_dwarfs_its_filters(self, precision, monkeypatch, has_vnni):
+        """Half its input channels are faint, so their norms put weights of 30 at the merged windows' centres."""
+        if not has_vnni:
+            monkeypatch.setattr(low_precision, "has_vnni", lambda: False)
+        model = nn.Sequential(nn.Conv2d(8, 16, 1, bias=False), RepConv(16, 16), nn.Conv2d(16, 8, 1))
+        with torch.no_grad():
+            model[0].weight[::2] /= 30
+        assert len(lines_of(reduced(model, precision))) == 3
 
     def test_ranges_serve_other_shapes_copies_and_parts(self, precision):
         model = as_if_trained(nn.Sequential(unit(), nn.ReLU(), unit()), torch.randn(2, 8, 9, 9))
