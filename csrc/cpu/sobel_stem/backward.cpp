@@ -11,17 +11,20 @@ constexpr int kTaps[9] = {4, 3, 5, 1, 7, 0, 2, 6, 8}, kFirstTap[kPhases + 1] = {
 struct Reduction {
   const Stem& stem;
   const StridedValues grad;
-  const Scratch<Index> rows;  // for each of kTaps and each channel, in a window that `read` has filled
+  const Scratch<Index> rows,
+      paired_rows;  // for each of kTaps and each channel or pair, in a window that `read` has filled
   const Matrix transposed[kPhases];
 
   Reduction(const Stem& stem, const Tensor& grad_output)
       : stem(stem),
         grad(grad_output.required(), stem.result_shape()),
         rows(9 * stem.channels),
+        paired_rows(9 * stem.channels / 2),
         transposed{of_phase(0), of_phase(1), of_phase(2), of_phase(3)} {
     for (Index k = 0; k < 9 * stem.channels; ++k) {
       const int tap = kTaps[k / stem.channels];
-      rows[k] = ((tap / 3 == 0) * stem.channels + k % stem.channels) * kRow + (tap % 3 == 0);
+      const Index row = (tap / 3 == 0) * stem.channels + k % stem.channels, shift = tap % 3 == 0;
+      rows[k] = row * kRow + shift, paired_rows[k / 2] = (2 * stem.channels + row / 2) * kRow + shift;
     }
   }
 
@@ -31,10 +34,10 @@ struct Reduction {
                   [&](Index i, Index k) { return stem.reduce[(k % c * c + i) * 9 + kTaps[kFirstTap[phase] + k / c]]; });
   }
 
-  // The gradient at a chunk's cells, then at the cells below them.
-  Index window_size() const { return 2 * stem.channels * kRow; }
+  // The gradient at a chunk's cells, then at the cells below them. If the stem rounds, those rows follow in pairs.
+  Index window_size() const { return 3 * stem.channels * kRow; }
   void read(const Chunk& chunk, float* window) const {
-    zero_floats(window, window_size());
+    zero_floats(window, 2 * stem.channels * kRow);
     stem.grid.for_runs(chunk.begin, chunk.begin + chunk.length + 1,
                        [&](Index cell, Index row, Index column, Index count) {
                          for (Index y = 0; y < 2 && row + y < grad.h; ++y)
@@ -42,10 +45,17 @@ struct Reduction {
                                            window + y * stem.channels * kRow + cell - chunk.begin,
                                            {stem.channels, grad.c_step, kRow}, {count, grad.w_step, 1});
                        });
+    if (stem.rounds)
+      pair_rows(window, kRow, 2 * stem.channels, chunk.length + 1, window + 2 * stem.channels * kRow, kRow);
   }
 
   void carry_back(const float* window, int phase, Index length, float* out) const {
-    combine(transposed[phase], window, rows + kFirstTap[phase] * stem.channels, length, out);
+    const Index first = kFirstTap[phase] * stem.channels;
+    if (!stem.rounds) return combine(transposed[phase], window, rows + first, length, out);
+    for (Index i = 0; i < length; i += kTile)
+      store_rounded_tile(
+          transposed[phase],
+          [from = window + i, own = paired_rows + first / 2](Index k) SB_LAMBDA { return from + own[k]; }, out + i);
   }
 };
 
@@ -60,7 +70,8 @@ void SB_KERNEL(stem_reduction_sums, const Tensor& image, const StemWeights& weig
   const Matrix fusion = stem.folded(stem.mix, c, stem.hidden, stem.hidden, Stage::kNormalised);
   for_parts(stem, sums, [&](Index part, Index n, Range chunks) {
     Chunk chunk(stem);
-    const Scratch<> window(reduction.window_size()), hidden(room_for(stem.hidden)), fused(c * kRow), back(c * kRow);
+    const Scratch<> window(reduction.window_size()), hidden(room_for(stem.hidden)), fused(room_for(c)),
+        back(room_for(c));
     const PartSums sum(totals + part * size, size);
     for (Index number = chunks.begin; number < chunks.end; ++number) {
       chunk.read(n, number);
@@ -125,7 +136,7 @@ struct Rows {
   const Descent& descent;
   const Stem& stem = descent.stem;
   const Scratch<> window{descent.reduction.window_size()}, normalised{room_for(stem.hidden)},
-      hidden{room_for(stem.hidden)}, fused{stem.channels * kRow}, fused_grad{stem.channels * kRow},
+      hidden{room_for(stem.hidden)}, fused{room_for(stem.channels)}, fused_grad{room_for(stem.channels)},
       hidden_grad{room_for(stem.hidden)};
 
   // Leaves in `fused_grad` the gradient of the fusion's convolution, and in `hidden_grad` that of the branches'

@@ -32,7 +32,7 @@ void SB_KERNEL(stem_moments, const Tensor& image, const StemWeights& weights, bo
   const Matrix fusion = stem.folded(stem.mix, stem.channels, stem.hidden, stem.hidden, Stage::kRaw);
   for_parts(stem, sums, [&](Index part, Index n, Range chunks) {
     Chunk chunk(stem);
-    const Scratch<> hidden(room_for(stem.hidden)), fused(stem.channels * kRow);
+    const Scratch<> hidden(room_for(stem.hidden)), fused(room_for(stem.channels));
     const PartSums sum(totals + part * 2 * count, 2 * count);
     for (Index number = chunks.begin; number < chunks.end; ++number) {
       chunk.read(n, number);

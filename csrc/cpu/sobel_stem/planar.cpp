@@ -5,6 +5,9 @@ namespace {
 
 template <bool Rounds, bool Activates>
 void combine_into(const Matrix& matrix, const float* base, const Index* rows, Index length, float* out) {
+  if constexpr (Rounds && !Activates)
+    return for_tiles<true>(matrix, base, rows, length,
+                           [&](Index i, auto row) SB_LAMBDA { store_rounded_tile(matrix, row, out + i); });
   combine_tiles<Rounds>(matrix, base, rows, length, [=](Index o, Index i, TwoTiles& tiles) SB_LAMBDA {
     if (Activates) silu<Rounds>(tiles);
     store_tiles(out + o * kRow + i, tiles);

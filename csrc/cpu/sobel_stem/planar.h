@@ -18,8 +18,8 @@ using Tile = Vec[kVectors];
 using TwoTiles = Vec[2 * kVectors];
 // Where a vector of TwoTiles lies in two consecutive rows.
 constexpr Index place(int vector) { return vector / kVectors * kRow + vector % kVectors * kLanes; }
-// The floats that `count` rows take, with the spare one that `combine` may write after them.
-constexpr Index room_for(Index count) { return (count + 1) * kRow; }
+// The floats that `count` rows take, with the spare ones that `combine` may write after them.
+constexpr Index room_for(Index count) { return round_up(count, kOutputs) * kRow; }
 
 // Calls body(std::bool_constant<rounds>).
 template <class Body>
@@ -90,7 +90,8 @@ struct Matrix {
 
 // One register tile, from a block of a matrix. row(k) is the operand of step k: floats, or words of two rows.
 template <bool Rounds, class Row>
-SB_INLINE void sum_steps(const float* block, Index steps, Row row, const float* base, const Index* ahead, Tile* to) {
+SB_INLINE void sum_steps(const float* block, Index steps, Row row, const float* base, const Index* ahead, float* to,
+                         Index pitch) {
   const float* weights = block + kOutputs;
   Tile sums[kOutputs];
   SB_UNROLLED_FOR (int o = 0; o < kOutputs; ++o) {
@@ -108,15 +109,16 @@ SB_INLINE void sum_steps(const float* block, Index steps, Row row, const float* 
     weights += kOutputs;
   } while (++k < steps);
   SB_UNROLLED_FOR (int o = 0; o < kOutputs; ++o) {
-    SB_UNROLLED_FOR (int v = 0; v < kVectors; ++v) to[o][v] = sums[o][v];
+    SB_UNROLLED_FOR (int v = 0; v < kVectors; ++v)
+      store(to + o * pitch + v * kLanes, Rounds ? sums[o][v] * weights[o] + block[o] : sums[o][v]);
   }
 }
 
 // Inlined beside an activation, GCC spills the sums at every step.
-template <class Row>
+template <Index Pitch, class Row>
 __attribute__((noinline)) void sum_rounded_steps(const float* block, Index steps, Row row, const float* base,
-                                                 const Index* ahead, Tile* to) {
-  sum_steps<true>(block, steps, row, base, ahead, to);
+                                                 const Index* ahead, float* __restrict to) {
+  sum_steps<true>(block, steps, row, base, ahead, to, Pitch);
 }
 
 // Calls finish(output, tiles) with the combinations of one tile of pixels, two outputs at a time. The second may be
@@ -126,28 +128,32 @@ SB_INLINE void combine_tile(const Matrix& matrix, Row row, Finish finish, const 
                             const Index* ahead = nullptr) {
   const Index outputs = matrix.outputs, steps = matrix.steps;
   for (Index first = 0; first < outputs; first += kOutputs, ahead += ahead ? steps : 0) {
-    const float *const block = matrix.block(first), *const factors = block + (steps + 1) * kOutputs;
-    Tile sums[kOutputs];
-    if constexpr (Rounds) sum_rounded_steps(block, steps, row, base, ahead, sums);
-    else sum_steps<false>(block, steps, row, base, ahead, sums);
+    const float* const block = matrix.block(first);
+    alignas(64) float sums[kOutputs * kTile];
+    if constexpr (Rounds) sum_rounded_steps<kTile>(block, steps, row, base, ahead, sums);
+    else sum_steps<false>(block, steps, row, base, ahead, sums, kTile);
     SB_UNROLLED_FOR (int o = 0; o < kOutputs; o += 2)
       if (first + o < outputs) {
         TwoTiles tiles;
-        SB_UNROLLED_FOR (int t = 0; t < 2 * kVectors; ++t) {
-          const int own = o + t / kVectors;
-          tiles[t] = Rounds ? sums[own][t % kVectors] * factors[own] + block[own] : sums[own][t % kVectors];
-        }
+        SB_UNROLLED_FOR (int t = 0; t < 2 * kVectors; ++t) tiles[t] = load(sums + o * kTile + t * kLanes);
         finish(first + o, tiles);
       }
   }
 }
 
-// Calls finish(output, pixel, tiles) with each two combinations of the rows of floats that start at base + rows[k].
-// `length` is a multiple of kTile.
-template <bool Rounds, class Finish>
-SB_INLINE void combine_tiles(const Matrix& matrix, const float* base, const Index* rows, Index length, Finish finish) {
-  const Scratch<Vec> memory(Rounds ? matrix.steps * kVectors : 0);
-  float* const words = reinterpret_cast<float*>(memory.data());
+// The same for a matrix that rounds, straight into consecutive rows that have `room_for` its outputs.
+template <class Row>
+SB_INLINE void store_rounded_tile(const Matrix& matrix, Row row, float* out) {
+  for (Index first = 0; first < matrix.outputs; first += kOutputs)
+    sum_rounded_steps<kRow>(matrix.block(first), matrix.steps, row, nullptr, nullptr, out + first * kRow);
+}
+
+// Calls body(pixel, row) for each tile of the rows of floats that start at base + rows[k], with row(k) as the matrix
+// needs it. `length` is a multiple of kTile.
+template <bool Rounds, class Body>
+SB_INLINE void for_tiles(const Matrix& matrix, const float* base, const Index* rows, Index length, Body body) {
+  const Scratch<> memory(Rounds ? matrix.steps * kTile : 0);
+  float* const words = memory;
   const Index depth = matrix.depth;
   for (Index i = 0; i < length; i += kTile) {
     for (Index k = 0; Rounds && k < depth; k += 2) {
@@ -156,10 +162,16 @@ SB_INLINE void combine_tiles(const Matrix& matrix, const float* base, const Inde
       SB_UNROLLED_FOR (Index x = 0; x < kTile; x += kLanes)
         store(words + k / 2 * kTile + x, pairs_interleaved(load(first + x), load(second + x)));
     }
-    combine_tile<Rounds>(
-        matrix, [=](Index k) SB_LAMBDA { return Rounds ? words + k * kTile : base + i + rows[k]; },
-        [&](Index o, TwoTiles& tiles) SB_LAMBDA { finish(o, i, tiles); });
+    body(i, [=](Index k) SB_LAMBDA { return Rounds ? words + k * kTile : base + i + rows[k]; });
   }
+}
+
+// Calls finish(output, pixel, tiles) with each two combinations of those rows.
+template <bool Rounds, class Finish>
+SB_INLINE void combine_tiles(const Matrix& matrix, const float* base, const Index* rows, Index length, Finish finish) {
+  for_tiles<Rounds>(matrix, base, rows, length, [&](Index i, auto row) SB_LAMBDA {
+    combine_tile<Rounds>(matrix, row, [&](Index o, TwoTiles& tiles) SB_LAMBDA { finish(o, i, tiles); });
+  });
 }
 
 // Stores two outputs' tiles in consecutive rows.
