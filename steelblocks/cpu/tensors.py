@@ -33,7 +33,7 @@ def dense(x: Tensor) -> Tensor: ...
 def dense(x: Tensor | None) -> Tensor | None: ...
 def dense(x: Tensor | None) -> Tensor | None:
     """`x` in contiguous fp32."""
-    return None if x is None else x.float().contiguous()
+    return x if x is None or (x.dtype is torch.float32 and x.is_contiguous()) else x.float().contiguous()
 
 
 @overload
@@ -65,7 +65,8 @@ def readable_image(x: Tensor, like: Tensor | None = None) -> Tensor:
 
 def flat(x: Tensor) -> Tensor:
     """`x` in fp32, in any layout whose last two axes flatten into one."""
-    return x.float() if x.stride(2) == x.shape[3] * x.stride(3) else image(x)
+    _, _, row, pixel = x.stride()
+    return image(x) if row != x.shape[3] * pixel else x if x.dtype is torch.float32 else x.float()
 
 
 def planes(x: Tensor) -> Tensor:

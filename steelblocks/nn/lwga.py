@@ -123,7 +123,8 @@ class Context(nn.Module):
 
     def _add_selected(self, x: Tensor) -> Tensor:
         unit = self.unit
-        tensors = unit.read_tensors() if is_stock(unit, SelectiveKernel) else None
+        is_whole = selective_kernel.operation.candidates(x) and is_stock(unit, SelectiveKernel)
+        tensors = unit.read_tensors() if is_whole else None
         result = None if tensors is None else selective_kernel.operation.by_kernel(x, *tensors)
         return add_unpooled(x, unit(pool(x))) if result is None else result
 
@@ -164,8 +165,9 @@ class LWGA(nn.Module):
         skip, quarter = to_channels_last(x), self.channels // 4
         lowered = autocast(skip)
         skip, *groups = fork(skip, quarter) if lowered.dtype == skip.dtype else (skip, *lowered.split(quarter, 1))
-        branches = (self.point, self.local, self.strips, self.context)
-        parts = [branch(group).to(group.dtype) for branch, group in zip(branches, groups, strict=True)]
+        branches, dtype = (self.point, self.local, self.strips, self.context), lowered.dtype
+        parts = [branch(group) for branch, group in zip(branches, groups, strict=True)]
+        parts = [part if part.dtype is dtype else part.to(dtype) for part in parts]
         return in_format_of(self.mix(parts, skip), x)
 
     def extra_repr(self) -> str:

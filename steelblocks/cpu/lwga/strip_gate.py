@@ -6,12 +6,13 @@ from torch import Tensor
 
 from steelblocks.cpu import native, norm_act
 from steelblocks.cpu.tensors import dense, empty, empty_image, readable_image, restore
-from steelblocks.ops.lwga.strip_gate import empty_coarse
+from steelblocks.ops.lwga.strip_gate import coarse_size
 
 
 def forward(x: Tensor, strips: Tensor, *norm: Any, eps: float) -> list[Tensor]:
     n, channels, height, width = x.shape
-    pixels, blurred, filtered = readable_image(x), empty_coarse(x), empty_coarse(x)
+    coarse = n, channels, coarse_size(height), coarse_size(width)
+    pixels, blurred, filtered = readable_image(x), empty_image(*coarse), empty_image(*coarse)
     native.strip_filter(input=pixels, strips=dense(strips), blurred=blurred, filtered=filtered)
     gate, statistics = norm_act.forward(filtered, *norm, None, eps=[eps], activation="sigmoid")
     result = empty_image(n, channels, height, width, pixels.dtype)
