@@ -84,7 +84,8 @@ class Stem:
         )
 
     def _empty_map(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return (empty_image if is_channels_last(self.image) else empty)(*shape, dtype=dtype)
+        n, channels, height, width = shape
+        return (empty_image if is_channels_last(self.image) else empty)(n, channels, height, width, dtype=dtype)
 
     def _parts(self, *shape: int) -> Tensor:
         """Room for the sums of each band of each image, with enough bands to load every thread about alike."""
