@@ -32,7 +32,9 @@ def test_a_run_keeps_its_record_and_eval_agrees_with_it(data, finished, capsys):
     assert json.loads(capsys.readouterr().out) | {"epoch": metrics["best"]["epoch"]} == metrics["best"]
 
 
-@pytest.mark.parametrize("options", ["", "--optimizer muon --mixup 0.5 --flip-vertical 0.5 --nms-iou 0.5"])
+@pytest.mark.parametrize(
+    "options", ["", "--optimizer muon --mixup 0.5 --flip-vertical 0.5 --nms-iou 0.5 --precision bf16"]
+)
 def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(
     tmp_path, tmp_path_factory, data, finished, monkeypatch, fails, no_plots, options
 ):
@@ -71,7 +73,7 @@ def test_a_record_without_later_settings_resumes_and_compares(tmp_path, data, fi
     old = shutil.copytree(finished, tmp_path / "old")
     record = json.loads((old / "run.json").read_text())
     record["recipe"]["seed"] = 1
-    for key in ("validate_every", "mixup", "flip_vertical", "transpose", "nms_iou"):
+    for key in ("validate_every", "mixup", "flip_vertical", "transpose", "nms_iou", "precision"):
         del record["recipe"][key]
     (old / "run.json").write_text(json.dumps(record))
     capsys.readouterr()
