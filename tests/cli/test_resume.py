@@ -181,5 +181,6 @@ def test_an_interrupted_run_of_release_0_1_ends_as_it_did_there(tmp_path, no_plo
     expected = [0.147066, 116.007, 0.0838403, 4.66603e-06, 7.81151e-07]
     if cv2.__version__.startswith("4."):  # which warps pictures a little differently, in that release too
         expected = [0.141489, 116.058, 0.0803220, 4.68481e-06, 8.01164e-07]
-    assert losses + last.model.model[23].cv3[0][2].bias.tolist() == pytest.approx(expected, rel=1e-3)
+    # The order of sums, which differs between instruction sets and back ends, moves the biases by up to 1.6e-8.
+    assert losses + last.model.model[23].cv3[0][2].bias.tolist() == pytest.approx(expected, rel=1e-3, abs=2e-8)
     assert last.trained_on == keys_and_likenesses(read_dataset(tmp_path / "data"))
