@@ -6,7 +6,7 @@ from torch import Tensor, nn
 class CountedParameter(nn.Parameter):
     """Its `data` shares its version counter. An ordinary parameter's has one of its own, so a write to it is unseen."""
 
-    data = property(Tensor.detach, Tensor.data.__set__)  # type: ignore[assignment,attr-defined]
+    data = property(Tensor.detach, Tensor.data.__set__)  # type: ignore[attr-defined]
 
 
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter, CountedParameter})

@@ -7,6 +7,7 @@ processor has it. A map that anything else reads stays in fp32, and is converted
 import collections
 import dataclasses
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +27,9 @@ from steelblocks.ops.quantise import encoding_for
 DTYPES = {"bf16": torch.bfloat16, "int8": torch.uint8}
 MAX_ERROR = 0.03  # of one layer's output in INT8, as a share of its size. Above it, the layer stays in higher precision
 FEW_WEIGHTS = 1 << 18  # a layer of fewer on a single pixel, as in a squeeze-and-excitation gate, takes no time
-_ON_BF16 = {"pixel_mlp", "strip_gate", "attention", "pool", "unpool", "blend", "eca", "gate"}  # and give bf16 too
+# Our operations that give bf16 for bf16, and how many of their first maps may be in it. Offsets stay in fp32.
+_ON_BF16 = dict.fromkeys(("pixel_mlp", "strip_gate", "attention", "pool", "unpool", "blend", "eca", "gate"))
+_ON_BF16 |= {"deform_conv": 1, "sobel_stem": 0}
 
 
 @dataclasses.dataclass
@@ -44,9 +47,9 @@ class _Format(NamedTuple):
     encoding: Tensor | None = None
 
 
-def _on_cpu(name: str, x: Tensor, **options: Any) -> Tensor:
-    """A pool, whose kernel takes formats that its operation does not."""
-    return backends.kernels_of("cpu", name).forward(x, **options)[0]
+def _on_cpu(name: str, tensors: Sequence[Tensor | None], options: dict[str, Any]) -> list[Tensor]:
+    """For a kernel that takes formats that its operation does not."""
+    return backends.kernels_of("cpu", name).forward(*tensors, **options)
 
 
 class _Reduction:
@@ -58,7 +61,8 @@ class _Reduction:
         convolutions = graph.find_nodes(op="call_function", target=layers.convolve)
         operands = {node: self._operand(node) for node in convolutions if node not in constants}
         self.operands = {node: dtype for node, dtype in operands.items() if dtype != torch.float32}
-        self.blocks = {node: maps for node in graph.nodes if (maps := self._maps_in_bf16(node, constants))}
+        blocks = {node: self._maps_in_bf16(node, constants) for node in graph.nodes if node not in constants}
+        self.blocks = {node: maps for node, maps in blocks.items() if maps is not None}
         self.wanted = self._find_wanted()
         self.formats: dict[Node, _Format] = collections.defaultdict(_Format)
         self._converted: dict[tuple[Node, torch.dtype, int], Node] = {}
@@ -88,11 +92,14 @@ class _Reduction:
             return torch.uint8
         return self.higher
 
-    def _maps_in_bf16(self, node: Node, constants: set[Node]) -> list[Node]:
-        """The maps of a norm or of one of our operations, if it is to run on bf16."""
-        is_block = node.target is layers.normalise or (node.target is call_operation and node.args[0] in _ON_BF16)
-        maps = [x for x in node.all_input_nodes if x not in constants] if is_block else []
-        return maps if self.higher == torch.bfloat16 and all(map(is_fp32_map, maps)) else []
+    def _maps_in_bf16(self, node: Any, constants: set[Node]) -> list[Node] | None:
+        """The maps to give in bf16 to a norm or to one of our operations, or None unless it is to run on bf16."""
+        name = node.args[0] if node.target is call_operation else None
+        if self.higher != torch.bfloat16 or not (node.target is layers.normalise or name in _ON_BF16):
+            return None
+        maps = [x for x in node.all_input_nodes if x not in constants]
+        is_led_by_a_map = name is None or node.args[1][0] is maps[0]
+        return maps[: _ON_BF16.get(name or "")] if is_led_by_a_map and all(map(is_fp32_map, maps)) else None
 
     def _find_wanted(self) -> dict[Node, set[torch.dtype]]:
         """The formats that each map's readers ask for."""
@@ -103,8 +110,8 @@ class _Reduction:
                 if dtype is not None:
                     wanted[input].add(torch.float32 if channels_of(input) % self.kernels.ALIGNMENT else dtype)
             elif node in self.blocks:
-                for x in self.blocks[node]:
-                    wanted[x].add(torch.bfloat16)
+                for x in node.all_input_nodes:
+                    wanted[x].add(torch.bfloat16 if x in self.blocks[node] else torch.float32)
             else:
                 for x in node.all_input_nodes:
                     wanted[x] |= wanted[node] if self._only_routes(node) else {torch.float32}
@@ -132,7 +139,7 @@ class _Reduction:
         return node
 
     def _in_format(self, x: Node, dtype: torch.dtype, before: Node, padding: int = 0) -> Node:
-        old, channels = self.formats[x], channels_of(x)
+        old = self.formats[x]
         if old.dtype == dtype and not padding:
             return x
         if (x, dtype, padding) not in self._converted:
@@ -141,7 +148,7 @@ class _Reduction:
                 new = new._replace(encoding=F.pad(new.encoding, (0, padding), value=1))
             encodings = self._constant(old.encoding, before), self._constant(new.encoding, before)
             node = add_before(
-                before, self.kernels.convert, x, encodings[0], dtype, encodings[1], channels + padding, like=x
+                before, self.kernels.convert, x, encodings[0], dtype, encodings[1], channels_of(x) + padding, like=x
             )
             self._converted[x, dtype, padding], self.formats[node] = node, new
         return self._converted[x, dtype, padding]
@@ -156,9 +163,10 @@ class _Reduction:
         dtype = self.formats[runs[0].node].dtype
         self.formats[node] = _Format(dtype, by_channel(runs, lambda x: self.formats[x].encoding))
         if dtype != torch.float32 and packet_of(node) is aten.max_pool2d:
-            become(node, _on_cpu, max_pool.operation.name, runs[0].node, **lowering.pool_options(node))
+            pooled = add_before(node, _on_cpu, max_pool.operation.name, [runs[0].node], lowering.pool_options(node))
+            become(node, operator.getitem, pooled, 0)
         elif dtype != torch.float32 and node.target is operator.getitem and node.args[0].args[0] == "pool_pyramid":
-            become(node, _on_cpu, pool_pyramid.operation.name, runs[0].node)
+            become(node.args[0], _on_cpu, pool_pyramid.operation.name, [runs[0].node], {})
 
     def _layer(self, node: Any) -> None:
         named, dtype, input = node.kwargs, self.operands[node], node.kwargs["input"]
@@ -179,9 +187,14 @@ class _Reduction:
         node.meta.setdefault("precision", {torch.uint8: "in INT8", torch.bfloat16: "in bf16"}.get(given.dtype))
         become(node, self.kernels.convolve, parts, layer, skip, encodings, **options)
 
-    def _block(self, node: Node) -> None:
-        for x in self.blocks[node]:
-            node.replace_input_with(x, self._in_format(x, torch.bfloat16, node))
+    def _block(self, node: Any) -> None:
+        for x in node.all_input_nodes:
+            node.replace_input_with(
+                x, self._in_format(x, torch.bfloat16 if x in self.blocks[node] else torch.float32, node)
+            )
+        if not self.blocks[node]:  # the stem, which rounds the image as it reads it
+            name, tensors, options = node.args
+            become(node, _on_cpu, name, tensors, {**options, "dtype": torch.bfloat16})
         results = [node] if node.target is layers.normalise else [user for user in node.users if user.args[1] == 0]
         self.formats.update(dict.fromkeys(results, _Format(torch.bfloat16)))
         node.meta["precision"] = "on bf16 maps"

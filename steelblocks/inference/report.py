@@ -20,7 +20,7 @@ def describe(graph: Graph) -> list[str]:
             work = " + ".join([node.meta["layer"], *node.meta.get("fused", ())])
             remarks = [node.meta.get("precision"), reason and f"not folded: {reason}"]
             lines.append(", ".join(filter(None, [f"{place}: {work}", *remarks])))
-        elif node.target is call_operation:
+        elif node.target is call_operation or "precision" in node.meta:
             lines.append(", ".join(filter(None, [f"{place}: {node.args[0]}", node.meta.get("precision")])))
         elif reason:
             what = node.args[1] if node.target is layers.activate else _WORDS[packet_of(node)]

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import re
 
 import pytest
 import torch
@@ -77,6 +78,7 @@ def test_odd_widths_and_linear_layers(precision):
 def test_detectors(precision, name):
     fast = reduced(create_model(name, 3), precision, (2, 3, 64, 96), (0.1, 0.2), torch.rand)
     assert explain(fast).count("in bf16") + explain(fast).count("in INT8") > 60
+    assert name == "yolo11n" or precision != "bf16" or re.search("(stem|deform_conv), on bf16 maps", explain(fast))
     assert "did not see" not in explain(fast)
     assert name != "yolo11n" or precision != "bf16" or conversions(fast) <= 3
 
