@@ -86,6 +86,14 @@ def test_bfloat16_maps(instruction_set):
         assert_all_close(actual, result_and_gradients(convolve, *widened(*maps, weight, bias)), roundings * 2**-8)
 
 
+@pytest.mark.parametrize("channels", [16, 32, 64])
+def test_bfloat16_with_one_slab_and_more_filters_than_pixels(instruction_set, channels):
+    """Its sums stay in tiles, so there is no map of them to clear. `make asan` sees a write to one."""
+    input, offset, weight = torch.randn(1, channels, 3, 3), torch.randn(1, 2, 3, 3), torch.randn(20, channels, 1, 1)
+    actual = deform_conv2d(input.bfloat16(), offset, weight)
+    assert_all_close([actual], [deform_conv2d(input.bfloat16().float(), offset, weight)], 3 * 2**-8)
+
+
 def test_reference_equals_torchvision():
     with use_backend("reference"):
         for seed in range(24):

@@ -80,7 +80,7 @@ void forward_grouped(const Deformation& d, const float* bias, const Map& map) {
   const bool is_narrow = map.dtype() == DType::kBFloat16, in_tiles = is_narrow && slabs == 1;
   const Scratch<> whole_sums(is_narrow && !in_tiles ? map.pixels() * map.c : 0);
   const Image<float> out = is_narrow ? Image<float>{map, whole_sums, map.c} : map.words();
-  const bool by_slab = d.divides_by_slab(threads) && out.pitch == out.c;
+  const bool by_slab = !in_tiles && d.divides_by_slab(threads) && out.pitch == out.c;
   const PartialSums sums(out.data, by_slab ? out.pixels() * out.c : 0, by_slab ? threads : 1);
   parallel_parts(threads, [&](Index thread) {
     const Range run = by_slab ? Range{0, out.pixels()} : share(out.pixels(), threads, thread);
