@@ -18,8 +18,9 @@ using Tile = Vec[kVectors];
 using TwoTiles = Vec[2 * kVectors];
 // Where a vector of TwoTiles lies in two consecutive rows.
 constexpr Index place(int vector) { return vector / kVectors * kRow + vector % kVectors * kLanes; }
-// The floats that `count` rows take, with the spare ones that `combine` may write after them.
-constexpr Index room_for(Index count) { return round_up(count, kOutputs) * kRow; }
+// The floats that `count` rows take, with the spare ones that `combine` may write after them, from whichever
+// of the rows it starts.
+constexpr Index room_for(Index count) { return (count + kOutputs - 1) * kRow; }
 
 // Calls body(std::bool_constant<rounds>).
 template <class Body>
@@ -62,13 +63,17 @@ SB_INLINE void prefetch(const void* line) {
 struct Matrix {
   const Index outputs, depth;
   const bool rounds;
-  const Index steps = rounds ? ceil_div<Index>(depth, 2) : depth;
+  const Index steps;
   const Scratch<> packed;  // for each kOutputs outputs: their biases, the weights of each step, and their factors
 
   // `affine(output)` gives a factor for that output's weights, and its bias.
   template <class Weight, class Affine>
   Matrix(Index outputs, Index depth, bool rounds, Weight weight, Affine affine)
-      : outputs(outputs), depth(depth), rounds(rounds), packed(round_up(outputs, kOutputs) * (steps + 2), 0.0f) {
+      : outputs(outputs),
+        depth(depth),
+        rounds(rounds),
+        steps(rounds ? ceil_div<Index>(depth, 2) : depth),
+        packed(round_up(outputs, kOutputs) * (steps + 2), 0.0f) {
     for (Index o = 0; o < outputs; ++o) {
       float* const column = block(o - o % kOutputs) + o % kOutputs;
       const auto [scale, bias] = affine(o);
