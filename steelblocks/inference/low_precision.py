@@ -155,6 +155,8 @@ class _Reduction:
 
     def _route(self, node: Any) -> None:
         runs = self.routes[node]
+        if node.target is operator.getitem and not self._only_routes(node.args[0]):
+            return  # its source has been given fp32, for the sake of the other pieces
         if joins.is_join(node):
             dtype = self._storage(node)
             runs = [run._replace(node=self._in_format(run.node, dtype, node)) for run in runs]

@@ -74,6 +74,15 @@ def test_odd_widths_and_linear_layers(precision):
     assert sum(line.endswith(WORDS[precision]) for line in lines_of(reduced(model, precision))) == 4
 
 
+def test_a_split_of_a_bf16_map_whose_other_pieces_need_fp32(precision):
+    def function(m, x):
+        first, second, third = m.b(m.a(x).relu()).split([8, 3, 5], 1)
+        return m.c(first), second.exp(), third.exp()
+
+    model = Model(function, a=unit(8, 16), b=nn.BatchNorm2d(16), c=unit())
+    assert sum(line.endswith(WORDS[precision]) for line in lines_of(reduced(model, precision))) == 2
+
+
 @pytest.mark.parametrize("name", ["yolo11n", "yolo11n-llr", "efas-yolo-n"])
 def test_detectors(precision, name):
     fast = reduced(create_model(name, 3), precision, (2, 3, 64, 96), (0.1, 0.2), torch.rand)
