@@ -92,7 +92,7 @@ SB_INLINE Vec derivative(Vec x, Vec& value) {
   } else {
     value = activate<A>(x);
     if constexpr (A == Activation::kRelu) return x <= 0.0f ? Vec{} : splat(1);
-    else if constexpr (A == Activation::kRelu6) return (x <= 0.0f) | (x >= 6.0f) ? Vec{} : splat(1);
+    else if constexpr (A == Activation::kRelu6) return ((x <= 0.0f) | (x >= 6.0f)) ? Vec{} : splat(1);
     else if constexpr (A == Activation::kHardswish) return x <= -3.0f ? Vec{} : x < 3.0f ? x / 3.0f + 0.5f : splat(1);
     else return splat(1);
   }
