@@ -11,22 +11,33 @@ Weights paired(const Weights& w) {
   return {nullptr, w.columns, 0, ceil_div<Index>(w.inner_count, 2), 0, w.outer_count};
 }
 
+// Pairs the rows within each of a panel's runs of `rows`. With one run, the words may replace the floats.
+void pair_panels(const Right& floats, Index columns, Index runs, Index rows, float* to, Index panel_step) {
+  const Index width = floats.width, panels = ceil_div(columns, width), run_step = ceil_div<Index>(rows, 2) * width;
+  parallel_ranges(panels * runs, panels * runs * rows * width / 4, [&](Range tasks) {
+    for (Index task = tasks.begin; task < tasks.end; ++task) {
+      const Index panel = task / runs, run = task % runs;
+      pair_rows(floats.from_panel(panel).from_row(run * rows).data, floats.step, rows,
+                std::min(width, columns - panel * width), to + panel * panel_step + run * run_step, width);
+    }
+  });
+}
+
 }  // namespace
 
 RoundedWeights::RoundedWeights(const Weights& w, Product product)
     : words_(needs_pairing(w, product) ? paired(w).packed_size() : 0), packed_(w, product), right_(packed_) {
   if (!needs_pairing(w, product)) return;
   require(kHasBFloat16, "this processor has no instructions for that product");
-  const Right floats = packed_;
-  const Index pairs = paired(w).inner_count, width = floats.width;
   right_ = Right::packed(words_, paired(w).depth(), w.columns), right_.product = product;
-  parallel_ranges(ceil_div(w.columns, width) * w.outer_count, w.packed_size() / 4, [&](Range tasks) {
-    for (Index task = tasks.begin; task < tasks.end; ++task) {
-      const Index panel = task / w.outer_count, columns = std::min(width, w.columns - panel * width);
-      const float* from = floats.from_panel(panel).from_row(task % w.outer_count * w.inner_count).data;
-      pair_rows(from, floats.step, w.inner_count, columns, words_ + task * pairs * width, width);
-    }
-  });
+  pair_panels(packed_, w.columns, w.outer_count, w.inner_count, words_, right_.panel_step);
+}
+
+Right pack_rounded(const Weights& weights, Product product, float* to) {
+  Right right = pack(weights, to);
+  right.product = product;
+  if (product == Product::kBFloat16) pair_panels(right, weights.columns, 1, weights.depth(), to, right.panel_step);
+  return right;
 }
 
 void read_pairs(const Map& map, Range pixels, float* to, Index pitch) {

@@ -18,6 +18,9 @@ class RoundedWeights {
   Right right_;
 };
 
+// As `pack`. In bf16 all the rows are paired in order, so a pair may straddle two outer indices.
+Right pack_rounded(const Weights& weights, Product product, float* to);
+
 // The shape of a bf16 map with its images in pairs. It has no data: `read_pairs` gives that.
 inline Image<float> in_pairs(Shape map) { return {{ceil_div<Index>(map.n, 2), map.c, map.h, map.w}, nullptr, map.c}; }
 

@@ -4,15 +4,6 @@
 
 namespace sb {
 
-Right pack_rounded(const Weights& weights, Product product, float* to) {
-  Right right = pack(weights, to);
-  right.product = product;
-  if (product == Product::kBFloat16)
-    for (Index column = 0; column < weights.columns; column += right.width, to += right.panel_step)
-      pair_rows(to, right.step, weights.depth(), std::min(right.width, weights.columns - column), to, right.step);
-  return right;
-}
-
 void multiply_rounded(Index rows, Index columns, Block left, Index depth, const Right& right, const Result& result) {
   if (right.product == Product::kFloat32)
     return matmul(rows, columns, {left.data, left.pitch, 1, depth}, right, result);

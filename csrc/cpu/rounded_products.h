@@ -2,7 +2,7 @@
 // fp32.
 #pragma once
 
-#include "cpu/matmul.h"
+#include "cpu/pairs.h"
 #include "cpu/pixel_blocks.h"
 
 namespace sb {
@@ -15,10 +15,7 @@ inline Product rounded_product(const Tensor& map) {
 // An odd number of cache lines, so that a column does not crowd into a few cache sets.
 constexpr Index spread_pitch(Index columns) { return round_up(columns, 16) | 16; }
 
-// As `pack`, for `multiply_rounded`.
-Right pack_rounded(const Weights& weights, Product product, float* to);
-
-// left · right, where each row of `left` has `depth` floats.
+// left · right, where each row of `left` has `depth` floats, and `right` comes from `pack_rounded`.
 void multiply_rounded(Index rows, Index columns, Block left, Index depth, const Right& right, const Result& result);
 
 // total += leftᵀ · right, over `depth` rows of each.
