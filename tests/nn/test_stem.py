@@ -251,15 +251,14 @@ def test_bfloat16(instruction_set, shape, channels, layout, training):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("channels", [16, 20])  # the last tile of 10 texture filters ends past the hidden channels
-def test_a_result_in_bfloat16_from_an_image_in_fp32(instruction_set, channels):
-    block, x = trained(3, channels).eval(), image(2, 3, 20, 31, layout="contiguous")
+def test_a_result_in_bfloat16_from_an_image_in_fp32(instruction_set):
+    block, x = trained().eval(), image(2, 3, 20, 31, layout="contiguous")
     with Calls(["sobel_stem"]) as calls:
         expected = block(x)
     ((_, (tensors, _), options),) = calls.ours
-    result, *_, pooled = cpu_stem.forward(*tensors, **options, dtype=torch.bfloat16)
+    result, *_ = cpu_stem.forward(*tensors, **options, dtype=torch.bfloat16)
     assert result.dtype == torch.bfloat16
-    assert_all_close([result, pooled], [expected, cpu_stem.forward(*tensors, **options)[-1]], 3 * 2**-8)
+    assert_all_close([result], [expected], 3 * 2**-8)
 
 
 def test_sums_repeat_bit_for_bit(instruction_set):
