@@ -38,8 +38,12 @@ struct Teams {
   SB_SHARED Seat seat(Index index, bool wanted) const {
     const Index group = index / (chunks * size), within = index % (chunks * size);
     const bool has_team = wanted && group < groups;
-    return {group,    within / size, group * group_channels + within * pack, int(within) & (size - 1),
-            has_team, has_team && within * pack < group_channels};
+    return {group,
+            within / size,
+            group * group_channels + within * pack,
+            int(within) & (size - 1),
+            has_team,
+            has_team && within * pack < group_channels};
   }
 };
 

@@ -31,7 +31,8 @@ __device__ __forceinline__ Pack<T, N> load(const T* data, Index index, bool pres
   Word words[sizeof(Pack<T, N>) / sizeof(Word)] = {};
   if (present) {
 #pragma unroll
-    for (unsigned i = 0; i < sizeof words / sizeof(Word); ++i) words[i] = reinterpret_cast<const Word*>(data + index)[i];
+    for (unsigned i = 0; i < sizeof words / sizeof(Word); ++i)
+      words[i] = reinterpret_cast<const Word*>(data + index)[i];
   }
   Pack<T, N> pack;
   memcpy(&pack, words, sizeof pack);
@@ -54,7 +55,8 @@ void with_type(DType dtype, Function function) {
   else function(float{});
 }
 
-// Offsets, masks and their gradients: any layout, and a dtype chosen at run time, since each value serves many channels.
+// Offsets, masks and their gradients: any layout, and a dtype chosen at run time, since each value serves many
+// channels.
 class AnyMap {
  public:
   AnyMap(const Tensor& tensor, Shape expected) : dtype_(tensor.dtype) {
