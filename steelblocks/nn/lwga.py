@@ -123,7 +123,7 @@ class Context(nn.Module):
 
     def _add_selected(self, x: Tensor) -> Tensor:
         unit = self.unit
-        is_whole = selective_kernel.operation.candidates(x) and is_stock(unit, SelectiveKernel)
+        is_whole = selective_kernel.is_fused(x) and is_stock(unit, SelectiveKernel)
         tensors = unit.read_tensors() if is_whole else None
         result = None if tensors is None else selective_kernel.operation.by_kernel(x, *tensors)
         return add_unpooled(x, unit(pool(x))) if result is None else result

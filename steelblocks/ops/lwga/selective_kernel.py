@@ -120,3 +120,8 @@ def _flops(x: Tensor, *tensors: Tensor) -> int:
 
 
 operation = Operation("selective_kernel", "", reference, _outputs, _refusal, _flops)
+
+
+def is_fused(x: Tensor) -> bool:
+    """Whether to gather the weights for `operation` at all. Elsewhere the unit's layers run one by one."""
+    return bool(operation.candidates(x))
