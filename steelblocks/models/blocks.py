@@ -11,7 +11,9 @@ from steelblocks.ops import head_attention, upsample
 from steelblocks.ops.activation import exact_silu
 from steelblocks.ops.operation import needs_grad
 from steelblocks.ops.pool_pyramid import pool_pyramid
-from steelblocks.tracing import target_opset
+from steelblocks.tracing import fx_leaf, target_opset
+
+torch.fx.wrap("pool_pyramid")
 
 
 class Bottleneck(nn.Module):
@@ -73,7 +75,8 @@ class C3k2(nn.Module):
         self.lwga = lwga
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = list(self.cv1(x).chunk(2, 1))
+        kept, routed = self.cv1(x).chunk(2, 1)
+        parts = [kept, routed]
         for unit in self.m:
             parts.append(unit(parts[-1]))
         if self.lwga is None or not target_opset():
@@ -106,6 +109,8 @@ class Attention(nn.Module):
         self.pe = ConvBnAct(channels, channels, 3, groups=channels, activation="none")
 
     def forward(self, x: Tensor) -> Tensor:
+        if (node := fx_leaf(Attention, self, x)) is not None:
+            return node
         attended, values = head_attention.operation(self.qkv(x))
         return with_skip(self.proj, with_skip(self.pe, values, attended), x)
 
@@ -150,6 +155,8 @@ class Upsample(nn.Upsample):
         super().__init__(scale_factor=2, mode="nearest")
 
     def forward(self, input: Tensor) -> Tensor:
+        if (node := fx_leaf(Upsample, self, input)) is not None:
+            return node
         is_ours = needs_grad(input) and (self.scale_factor, self.mode) == (2, "nearest")
         result = upsample.operation.by_kernel(input) if is_ours else None
         return super().forward(input) if result is None else result

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from steelblocks.nn.conv import ConvBnAct, convolve
 from steelblocks.ops.decode import BINS
 from steelblocks.ops.decode import operation as decoding
+from steelblocks.tracing import fx_leaf
 
 STRIDES = (8, 16, 32)
 
@@ -56,6 +57,8 @@ class Detect(nn.Module):
         self.dfl = nn.ModuleDict({"conv": nn.ParameterDict({"weight": bins})})
 
     def forward(self, *levels: Tensor) -> list[Tensor] | Tensor:
+        if (node := fx_leaf(Detect, self, *levels)) is not None:
+            return node
         boxes = [branch(x) for branch, x in zip(self.cv2, levels, strict=True)]
         classes = [branch(x) for branch, x in zip(self.cv3, levels, strict=True)]
         if self.training:

@@ -3,12 +3,14 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from steelblocks.nn.children import is_stock, read_conv
 from steelblocks.nn.norms import make_norm, normalise
 from steelblocks.ops.activation import ACTIVATIONS
 from steelblocks.ops.conv import add_epilogue, conv2d
 from steelblocks.ops.reformat import via_channels_last
+from steelblocks.tracing import fx_leaf
 
 
 def convolve(conv: Any, x: Tensor, activation: str = "none", skip: Tensor | None = None) -> Tensor:
@@ -19,9 +21,10 @@ def convolve(conv: Any, x: Tensor, activation: str = "none", skip: Tensor | None
 
 
 def with_skip(unit: Any, x: Tensor, skip: Tensor) -> Tensor:
-    """unit(x) + skip. A unit of ours adds it in its last kernel; a host's module, or hook, meets the branch alone."""
+    """unit(x) + skip. Our units add it in their last kernel; a host's module, hook or graph meets the branch alone."""
     kind = type(unit)
-    return unit(x, skip) if "takes_skip" in kind.__dict__ and is_stock(unit, kind) else unit(x) + skip
+    is_ours = "takes_skip" in kind.__dict__ and is_stock(unit, kind)
+    return unit(x, skip) if is_ours and not isinstance(x, Proxy) else unit(x) + skip
 
 
 class ConvBnAct(nn.Module):
@@ -52,6 +55,8 @@ class ConvBnAct(nn.Module):
         self.activation = activation
 
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
+        if (node := fx_leaf(ConvBnAct, self, x, skip)) is not None:
+            return node
         return via_channels_last(self._run, x, skip)
 
     def _run(self, x: Tensor, skip: Tensor | None) -> Tensor:

@@ -8,6 +8,7 @@ from steelblocks.nn.conv import convolve
 from steelblocks.nn.deform_conv import DeformConv2d
 from steelblocks.ops.gate import gated_skip
 from steelblocks.ops.reformat import in_format_of, to_channels_last
+from steelblocks.tracing import fx_leaf
 
 
 class DeformableStage(nn.Module):
@@ -56,6 +57,8 @@ class DLKA(nn.Module):
         self.project_out = nn.Conv2d(channels, channels, 1) if gate == "product" else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if (node := fx_leaf(DLKA, self, x)) is not None:
+            return node
         skip = to_channels_last(x)
         features = convolve(self.project_in, skip, "gelu")
         context = self.far(self.near(features))

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from steelblocks.nn.children import is_stock
 from steelblocks.ops.eca import eca
+from steelblocks.tracing import fx_leaf
 
 
 class ECA(nn.Module):
@@ -28,6 +29,8 @@ class ECA(nn.Module):
         return conv.weight if is_centred else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if (node := fx_leaf(ECA, self, x)) is not None:
+            return node
         if (weight := self.read_weight()) is not None:
             return eca(x, weight)
         logits = self.conv(x.mean((2, 3))[:, None])

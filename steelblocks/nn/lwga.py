@@ -18,7 +18,7 @@ from steelblocks.ops.lwga.selective_kernel import FAR_DILATION, FAR_SIZE, NEAR_S
 from steelblocks.ops.lwga.unpool import add_unpooled
 from steelblocks.ops.operation import autocast
 from steelblocks.ops.reformat import in_format_of, to_channels_last
-from steelblocks.tracing import is_exporting
+from steelblocks.tracing import fx_leaf, is_exporting
 
 MODES = ("conv", "pooled", "full")
 # The selective kernel's convolutions that are not 1×1: their size and dilation, and whether they are depthwise.
@@ -160,6 +160,8 @@ class LWGA(nn.Module):
         self.mix = Mixer(channels, 2 * channels)
 
     def forward(self, x: Tensor) -> Tensor:
+        if (node := fx_leaf(LWGA, self, x)) is not None:
+            return node
         if not is_exporting() and (x.dim() != 4 or x.shape[1] != self.channels or 0 in x.shape[2:]):
             raise ValueError(f"expected an N×{self.channels}×H×W input with H, W ≥ 1, got {tuple(x.shape)}")
         skip, quarter = to_channels_last(x), self.channels // 4

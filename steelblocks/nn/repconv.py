@@ -13,6 +13,7 @@ from steelblocks.nn.norms import make_norm, normalise
 from steelblocks.ops.conv import add_epilogue
 from steelblocks.ops.folding import Filters, Terms, fold
 from steelblocks.ops.reformat import via_channels_last
+from steelblocks.tracing import fx_leaf
 
 
 def _terms(norm: Any) -> Terms | None:
@@ -40,6 +41,8 @@ class RepConv(nn.Module):
         self.merged: nn.Module | None = None
 
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
+        if (node := fx_leaf(RepConv, self, x, skip)) is not None:
+            return node
         if self.merged is not None:
             return convolve(self.merged, x, "silu", skip)
         return via_channels_last(self._run_branches, x, skip)

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from steelblocks.nn.conv import ConvBnAct, with_skip
+from steelblocks.tracing import fx_leaf
 
 
 class SDEP(nn.Module):
@@ -13,4 +14,6 @@ class SDEP(nn.Module):
         self.depthwise = ConvBnAct(channels, channels, 3, groups=channels)
 
     def forward(self, x: Tensor) -> Tensor:
+        if (node := fx_leaf(SDEP, self, x)) is not None:
+            return node
         return with_skip(self.depthwise, x, x)

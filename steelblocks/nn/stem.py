@@ -14,7 +14,7 @@ from steelblocks.ops import sobel_stem
 from steelblocks.ops.edges import canny, laplacian_kernels, sobel_kernels
 from steelblocks.ops.operation import autocast, needs_grad
 from steelblocks.ops.reformat import in_format_of
-from steelblocks.tracing import is_exporting
+from steelblocks.tracing import fx_leaf, is_exporting
 
 _EDGE_MAPS = {"sobel": 2, "laplacian": 1, "learnable": 2, "canny": 1}  # for each input channel
 _FUSIONS = ("concat", "add", "texture", "edges")
@@ -122,6 +122,8 @@ class SobelStem(nn.Module):
         return result if result is None or folds else normalise([result], [last], "silu")
 
     def forward(self, x: Tensor) -> Tensor:
+        if (node := fx_leaf(SobelStem, self, x)) is not None:
+            return node
         if not is_exporting():
             if x.dim() != 4 or x.shape[1] != self.in_channels or not x.is_floating_point():
                 expected = f"a floating-point N×{self.in_channels}×H×W image"
