@@ -1,5 +1,6 @@
 """torchvision's `DeformConv2d` on our kernels."""
 
+import functools
 import math
 import sys
 from typing import TypeVar
@@ -9,8 +10,6 @@ from torch import Tensor, nn
 
 from steelblocks.ops.deform_conv import deform_conv2d
 from steelblocks.ops.window import IntPair, pair
-
-torch.fx.wrap("deform_conv2d")  # a leaf for torch.fx, as torchvision's is
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,6 +29,8 @@ class DeformConv2d(nn.Module):
         dilation: IntPair = 1,
         groups: int = 1,
         bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         if groups < 1 or in_channels % groups or out_channels % groups:
@@ -41,8 +42,9 @@ class DeformConv2d(nn.Module):
         self.stride = tuple(pair("stride", stride, 1))
         self.padding = tuple(pair("padding", padding, 0))
         self.dilation = tuple(pair("dilation", dilation, 1))
-        self.weight = nn.Parameter(torch.empty(out_channels, in_channels // groups, *self.kernel_size))
-        self.register_parameter("bias", nn.Parameter(torch.empty(out_channels)) if bias else None)
+        empty = functools.partial(torch.empty, device=device, dtype=dtype)
+        self.weight = nn.Parameter(empty(out_channels, in_channels // groups, *self.kernel_size))
+        self.register_parameter("bias", nn.Parameter(empty(out_channels)) if bias else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -12,7 +12,7 @@ from steelblocks.layout import empty_map
 from steelblocks.ops import deform_conv_onnx
 from steelblocks.ops.operation import Operation
 from steelblocks.ops.window import LIMIT, IntPair, flatten, output_shape, pair, tap_positions
-from steelblocks.tracing import is_exporting, target_opset, untraced
+from steelblocks.tracing import fx_call, is_exporting, target_opset, untraced
 
 
 def _coordinates(shift: Tensor, grid: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -143,6 +143,8 @@ def deform_conv2d(
         bias: O values.
         mask: N×GK×Ho×Wo, a factor on each sample.
     """
+    if (node := fx_call(deform_conv2d, input, offset, weight, bias, stride, padding, dilation, mask)) is not None:
+        return node
     window: dict[str, Any] = {
         "stride": pair("stride", stride, 1),
         "padding": pair("padding", padding, 0),
