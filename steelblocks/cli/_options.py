@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from steelblocks import weights
+from steelblocks.harness.scaling import MAX_SCALE, MIN_SCALE
 
 if TYPE_CHECKING:
     from steelblocks.harness.checkpoint import Checkpoint
@@ -53,12 +54,28 @@ def device_of(args: argparse.Namespace) -> torch.device:
     return device
 
 
-def add_nms_iou(parser: argparse.ArgumentParser) -> None:
-    def share(text: str) -> float:
-        if not 0 <= (value := float(text)) <= 1:
-            raise argparse.ArgumentTypeError(f"must be from 0 to 1, got {text}")
-        return value
+def share(text: str) -> float:
+    if not 0 <= (value := float(text)) <= 1:
+        raise argparse.ArgumentTypeError(f"must be from 0 to 1, got {text}")
+    return value
 
+
+def add_conf(parser: argparse._ActionsContainer) -> None:
+    help = "the score to pass, for every class (default: the checkpoint's thresholds, or 0.25 if it has none)"
+    parser.add_argument("--conf", type=float, metavar="C", help=help)
+
+
+def add_scale(parser: argparse.ArgumentParser) -> None:
+    def scale(text: str) -> float | str:
+        if text != "fit" and not MIN_SCALE <= float(text) <= MAX_SCALE:
+            raise argparse.ArgumentTypeError(f"must be from {MIN_SCALE} to {MAX_SCALE}, or fit; got {text}")
+        return text if text == "fit" else float(text)
+
+    help = "model pixels for each pixel of a picture, or `fit` to fit each into the square (default: as in training)"
+    parser.add_argument("--scale", type=scale, metavar="S", help=help)
+
+
+def add_nms_iou(parser: argparse.ArgumentParser) -> None:
     help = "the overlap at which a box suppresses a weaker one of its class (default: the checkpoint's)"
     parser.add_argument("--nms-iou", type=share, metavar="X", help=help)
 
@@ -67,6 +84,8 @@ def checkpoint_of(args: argparse.Namespace) -> "Checkpoint":
     """The one that --weights names, with any --nms-iou and --white-level in place of its own."""
     from steelblocks.harness.checkpoint import read_checkpoint
 
+    if (conf := getattr(args, "conf", None)) is not None and not 0 <= conf <= 1:
+        raise ValueError(f"--conf must be from 0 to 1, got {conf}")
     checkpoint = read_checkpoint(args.weights)
     if args.nms_iou is not None:
         checkpoint.nms_iou = args.nms_iou

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 
 from steelblocks.harness.files import write_atomically
 from steelblocks.harness.ranges import StoredRanges
+from steelblocks.harness.scaling import MAX_SCALE, MIN_SCALE, Size, choose_scale
 from steelblocks.harness.training.recipe import NMS_IOU, check_image_size, check_number
 from steelblocks.inference.deploy import Deployed
 from steelblocks.models import Detector, create_model
 from steelblocks.weights import locate
 
 FORMAT_VERSION = 1
+USUAL_THRESHOLD = 0.25
 _KEY = "steelblocks"
 _TRAINING = "training/"
 _TRAINING_ONLY = ("training", "momentum", "track_running_stats")  # a layer's settings that evaluation does not read
@@ -36,6 +38,9 @@ class Checkpoint:
         training_tensors: What `train` needs to resume.
         trained_on: The digests and likenesses of the images that it has learnt from, in any run.
         ranges: For INT8. They are neither used nor written once the model's weights have changed.
+        scale: The model's pixels for each pixel of a training picture, if that is known.
+        fitted_sizes: Of training pictures that were fitted into the square, as any that are like them will be.
+        thresholds: The score that each class must pass.
     """
 
     model: Detector
@@ -47,6 +52,23 @@ class Checkpoint:
     nms_iou: float = NMS_IOU
     trained_on: frozenset[str] = frozenset()
     ranges: StoredRanges | None = None
+    scale: float | None = None
+    fitted_sizes: tuple[Size, ...] = ()
+    thresholds: list[float] | None = None
+
+    @property
+    def in_channels(self) -> int:
+        return getattr(self.model, "in_channels", 3)
+
+    def scale_for(self, width: int, height: int) -> float | None:
+        """The model's pixels for each of such a picture's, or None if it is to be fitted into the square."""
+        return choose_scale((width, height), self.image_size, self.scale, self.fitted_sizes)
+
+    def thresholds_or(self, conf: float | None = None) -> list[float]:
+        """For each class: `conf`, or else its own, or else the usual one."""
+        if conf is None and self.thresholds is not None:
+            return self.thresholds
+        return [USUAL_THRESHOLD if conf is None else conf] * len(self.classes)
 
     def has_ranges(self) -> bool:
         return self.ranges is not None and self.ranges.fit(self.model)
@@ -57,6 +79,23 @@ class Checkpoint:
             way = "steelblocks export --weights FILE --calibrate DATA --out NEW.safetensors"
             raise ValueError(f"the checkpoint has no INT8 ranges for its weights; add them with: {way}")
         return self.ranges.tensors()
+
+
+def _operating_settings(description: dict[str, Any]) -> dict[str, Any]:
+    """`Checkpoint`'s scale, fitted sizes and thresholds, which a file need not have."""
+    scale, sizes, thresholds = (description.get(key) for key in ("scale", "fitted_sizes", "thresholds"))
+    if scale is not None:
+        check_number("scale", scale, float, MIN_SCALE, MAX_SCALE)
+    for size in sizes or ():
+        if not isinstance(size, list) or len(size) != 2:
+            raise ValueError(f"fitted_sizes must hold pairs of a width and a height, got {size!r}")
+        for side in size:
+            check_number("a side in fitted_sizes", side, int, 1, 2**31)
+    if thresholds is not None and not (isinstance(thresholds, list) and len(thresholds) == len(description["classes"])):
+        raise ValueError(f"thresholds must be a list with one for each class, got {thresholds!r}")
+    for threshold in thresholds or ():
+        check_number("a threshold", threshold, float, 0, 1)
+    return {"scale": scale, "fitted_sizes": tuple(map(tuple, sizes or ())), "thresholds": thresholds}
 
 
 def _rebuild(text: str, tensors: dict[str, Tensor]) -> Checkpoint:
@@ -79,6 +118,7 @@ def _rebuild(text: str, tensors: dict[str, Tensor]) -> Checkpoint:
             raise ValueError("its class names do not fit its model")
         if not isinstance(training, dict):
             raise ValueError(f"training must be a mapping, got {training!r}")
+        settings = _operating_settings(description)
         ranges = StoredRanges(**description["ranges"]) if "ranges" in description else None
         weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(_TRAINING)}
         extras = {
@@ -95,7 +135,7 @@ def _rebuild(text: str, tensors: dict[str, Tensor]) -> Checkpoint:
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(" ".join(str(error).split())[:300]) from error
     return Checkpoint(
-        model.eval(), classes, size, white, training, extras, float(nms_iou), frozenset(trained_on), ranges
+        model.eval(), classes, size, white, training, extras, float(nms_iou), frozenset(trained_on), ranges, **settings
     )
 
 
@@ -125,6 +165,9 @@ def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> No
         "image_size": checkpoint.image_size,
         "pixel_range": [0, checkpoint.pixel_max],
         "nms_iou": checkpoint.nms_iou,
+        "scale": checkpoint.scale,
+        "fitted_sizes": checkpoint.fitted_sizes,
+        "thresholds": checkpoint.thresholds,
         "training": checkpoint.training,
         "trained_on": sorted(checkpoint.trained_on),
     }

@@ -1,96 +1,112 @@
-"""From fitted images to boxes in the original images' pixels."""
+"""From a detector's outputs to one box for each defect."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import cv2
 import numpy as np
-import torch
 
-from steelblocks.harness.checkpoint import Checkpoint
-from steelblocks.harness.data.images import pad, stack, to_input
-from steelblocks.inference.deploy import deploy
+from steelblocks.harness.scaling import Span
 
 # Scoring looks at scores down to 0.001, which an untrained model passes everywhere. Only that tail is cut.
-FAINT_SCORE, MAX_FAINT = 0.01, 3000
-FEW_BATCHES = 8  # which a CPU finishes sooner without deploying the model
+LEAST_SCORE, FAINT_SCORE = 0.001, 0.01
+MAX_FAINT, FAINT_POINTS = 3000, 8400  # so many for each so many points, which is 640×640 pixels
+TWIN_IOU = 0.25  # from which two bands' boxes are taken for one defect, in the part of the picture that both see
 
 
 @dataclass
 class Detections:
-    """One image's, by falling score. `boxes` is N×4: x1, y1, x2, y2."""
+    """One picture's, by falling score. `boxes` is N×4: x1, y1, x2, y2. `labels` index the classes."""
 
     boxes: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
 
+    def take(self, chosen: np.ndarray) -> "Detections":
+        """A copy of those that a mask or some indices choose."""
+        return Detections(self.boxes[chosen], self.scores[chosen], self.labels[chosen])
 
-def suppress(output: np.ndarray, threshold: float, iou: float, every_class: bool) -> Detections:
-    """Non-maximum suppression, class by class, of one image's (4+classes)×points output.
+    def over(self, thresholds: Sequence[float]) -> "Detections":
+        return self.take(self.scores > np.float32(thresholds)[self.labels])  # type: ignore[arg-type, index]
+
+
+def suppress(output: np.ndarray, threshold: float | np.ndarray, iou: float, every_class: bool) -> Detections:
+    """Non-maximum suppression, class by class, of one picture's (4+classes)×points output.
 
     Args:
-        every_class: For scoring: a point may stand for each class that passes the threshold, not only for its best.
+        threshold: One for all classes; or, with `every_class`, a column of one for each.
+        every_class: A point may stand for each class that passes, not only for its best.
     """
     scores = output[4:]
     if every_class:
-        labels, points = np.nonzero(scores > threshold)
+        labels, points = np.divmod(np.flatnonzero(scores > threshold), scores.shape[1])
     else:
         points = np.flatnonzero(scores.max(0) > threshold)
         labels = scores[:, points].argmax(0)
-    order = np.argsort(-scores[labels, points], kind="stable")
-    if every_class:
-        order = order[: np.count_nonzero(scores > FAINT_SCORE) + MAX_FAINT]
-    labels, points = labels[order], points[order]
-    scores, boxes = scores[labels, points], output[:4, points].T.astype(np.float64, order="C")
+    scores = scores[labels, points]
+    order = np.argsort(-scores, kind="stable")
+    if every_class and len(order) > MAX_FAINT:
+        order = order[: np.count_nonzero(scores > FAINT_SCORE) + MAX_FAINT * max(1, output.shape[1] // FAINT_POINTS)]
+    labels, scores, boxes = labels[order], scores[order], output[:4].T[points[order]].astype(np.float64, order="C")
     boxes[:, :2] -= boxes[:, 2:] / 2
     kept = np.zeros(len(scores), bool)
-    for group in (np.flatnonzero(labels == label) for label in np.unique(labels)):
+    for group in (np.flatnonzero(labels == label) for label in set(labels.tolist())):
         kept[group[cv2.dnn.NMSBoxes(boxes[group].tolist(), scores[group].tolist(), 0, iou)]] = True
-    return Detections(np.hstack([boxes[kept, :2], boxes[kept, :2] + boxes[kept, 2:]]), scores[kept], labels[kept])
+    boxes[:, 2:] += boxes[:, :2]
+    return Detections(boxes[kept], scores[kept], labels[kept])
 
 
-class Finder:
-    """Moves a detector to a device, and runs a deployed copy of it.
+def areas(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def shared_areas(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Of boxes that broadcast against each other."""
+    width, height = (
+        np.minimum(first[..., axis + 2], second[..., axis + 2]) - np.maximum(first[..., axis], second[..., axis])
+        for axis in (0, 1)
+    )
+    return np.maximum(width, 0) * np.maximum(height, 0)
+
+
+def _hand_over(earlier: Detections, later: Detections, start: int, end: int, axis: int) -> Detections:
+    """Moves each defect that two bands both found into the later's detections, and gives the earlier's others."""
+    limits = np.roll([start, 0] * 2, axis), np.roll([end, np.inf] * 2, axis)
+    rivals = np.flatnonzero(earlier.boxes[:, axis + 2] > start)
+    seen, labels = earlier.boxes[rivals].clip(*limits), earlier.labels[rivals]
+    alone = np.ones(len(earlier.scores), bool)
+    for index in np.flatnonzero(later.boxes[:, axis] < end) if len(rivals) else ():
+        box = later.boxes[index]
+        shared = shared_areas(seen, part := box.clip(*limits))
+        ious = shared / (areas(seen) + areas(part) - shared) * (labels == later.labels[index]) * alone[rivals]
+        if ious.max() < TWIN_IOU:
+            continue
+        twin = rivals[ious.argmax()]
+        other, is_weaker = earlier.boxes[twin], earlier.scores[twin] < later.scores[index]
+        if other[axis] < start if is_weaker else box[axis + 2] > end:  # the stronger one's band has cut it short
+            box[:2], box[2:] = np.minimum(box, other)[:2], np.maximum(box, other)[2:]
+        elif not is_weaker:
+            box[:] = other
+        later.scores[index], alone[twin] = max(later.scores[index], earlier.scores[twin]), False
+    return earlier.take(alone)
+
+
+def join_bands(found: Sequence[Detections], spans: Sequence[Span], axis: int) -> Detections:
+    """Those of overlapping bands as one picture's. Each band answers for what reaches its half of an overlap.
 
     Args:
-        precision: "fp32", which is fp16 on a GPU; or "bf16" or "int8" on the CPU.
-        count: How many images will come, if that is known.
+        axis: 0 if the spans are columns, and 1 if they are rows.
     """
-
-    def __init__(
-        self, checkpoint: Checkpoint, device: torch.device, precision: str = "fp32", count: float = math.inf
-    ) -> None:
-        self.image_size, self.iou = checkpoint.image_size, checkpoint.nms_iou
-        self.channels = checkpoint.model.in_channels
-        self.device, self.model = device, checkpoint.model.to(device)
-        # On a CPU, maps that outgrow the cache cost more than a larger batch saves.
-        self.batch_size = max(1, (32 if device.type == "cuda" else 1) * 640**2 // self.image_size**2)
-        is_brief = (device.type, precision) == ("cpu", "fp32") and count <= FEW_BATCHES * self.batch_size
-        if not is_brief or any(module.training for module in self.model.modules()):
-            calibration = checkpoint.calibration() if precision == "int8" else None
-            self.model = deploy(self.model, precision=precision, calibration=calibration)
-        self._pads, self._largest_batch = not is_brief, 0
-
-    @torch.no_grad()
-    def __call__(
-        self, images: Sequence[np.ndarray], sizes: Sequence[tuple[int, int]], threshold: float, every_class: bool
-    ) -> list[Detections]:
-        """Takes images as `fit` gives them, and the width and height that each had before."""
-        squares = [pad(image, self.image_size) for image in images]
-        batch = [square for square, _, _ in squares]
-        if self._pads:  # another shape would need another plan
-            self._largest_batch = max(self._largest_batch, len(batch))
-            batch += batch[-1:] * (self._largest_batch - len(batch))
-        outputs = self.model(to_input(stack(batch), self.channels, self.device))
-        outputs = outputs[: len(images)].float().cpu().numpy()
-        if not np.isfinite(outputs).all():
-            raise FloatingPointError("the model's output is not finite, so its weights have diverged or are damaged")
-        results = []
-        for output, image, (_, left, top), (width, height) in zip(outputs, images, squares, sizes, strict=True):
-            found = suppress(output, threshold, self.iou, every_class)
-            boxes = (found.boxes - (left, top) * 2) * ((width / image.shape[1], height / image.shape[0]) * 2)
-            boxes = boxes.clip(0, (width, height) * 2)
-            visible = (boxes[:, 2:] > boxes[:, :2]).all(1)
-            results.append(Detections(boxes[visible], found.scores[visible], found.labels[visible]))
-        return results
+    earlier, parts = found[0], []
+    for later, ((_, end), (start, _)) in zip(found[1:], pairwise(spans), strict=True):
+        seam, slack = (start + end) / 2, (end - start) / 32  # or each might leave a speck on the seam to the other
+        earlier = earlier.take(earlier.boxes[:, axis] < seam + slack)
+        later = later.take(later.boxes[:, axis + 2] > seam - slack)
+        parts.append(_hand_over(earlier, later, start, end, axis))
+        earlier = later
+    if not parts:
+        return earlier
+    columns = zip(*((part.boxes, part.scores, part.labels) for part in (*parts, earlier)), strict=True)
+    joined = Detections(*map(np.concatenate, columns))
+    return joined.take(np.argsort(-joined.scores, kind="stable"))

@@ -1,28 +1,50 @@
-"""A checkpoint's scores on one split of a data set."""
+"""A checkpoint's detections on one split of a data set."""
 
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from steelblocks.harness.calibrate import calibrated
 from steelblocks.harness.checkpoint import Checkpoint
-from steelblocks.harness.data import Dataset
+from steelblocks.harness.data import Dataset, Sample
 from steelblocks.harness.data.seen import refill, unseen
-from steelblocks.harness.detect import Detections, Finder
-from steelblocks.harness.metrics import confusion_matrix, measure
+from steelblocks.harness.detect import Detections
+from steelblocks.harness.predictor import Predictor, Scale
 from steelblocks.harness.report import console
-from steelblocks.harness.training.fitted import FittedImages
+from steelblocks.harness.scaling import doubt_about
 
 
-def detect_all(finder: Finder, images: FittedImages) -> list[Detections]:
+@dataclass
+class Evaluation:
+    """
+    Attributes:
+        checkpoint: With the white level that was used.
+        samples: Their labels index the checkpoint's classes.
+        trained: How many of the split's images the model has learnt from. "val" and "test" leave those out.
+    """
+
+    checkpoint: Checkpoint
+    samples: list[Sample]
+    detections: list[Detections]
+    trained: int
+
+
+def detect_all(
+    checkpoint: Checkpoint,
+    samples: Sequence[Sample],
+    device: torch.device,
+    precision: str = "fp32",
+    scale: Scale = None,
+) -> list[Detections]:
+    """All that scoring needs of each sample."""
+    predictor = Predictor(checkpoint, scale=scale, precision=precision, device=device, scoring=True, count=len(samples))
     found = []
-    for start in range(0, len(images), finder.batch_size):
-        samples = images.samples[start : start + finder.batch_size]
-        fitted = [images[start + offset] for offset in range(len(samples))]
-        found += finder(fitted, [(sample.width, sample.height) for sample in samples], 0.001, every_class=True)
+    for result in predictor.stream([sample.path for sample in samples]):
+        if result.detections is None:
+            raise ValueError(f"{result.path}: {result.error}")
+        found.append(result.detections)
     return found
 
 
@@ -31,13 +53,10 @@ def evaluate(
     dataset: Dataset,
     split: str,
     device: torch.device,
-    plots: Path | None = None,
     precision: str = "fp32",
-) -> dict[str, Any]:
-    """Gives `Metrics.summary`, and the count of any `trained_images` in the split, which "val" and "test" leave out.
-
-    Classes are matched by name, so the data set may list them in any order.
-    """
+    scale: Scale = None,
+) -> Evaluation:
+    """Classes are matched by name, so the data set may list them in any order."""
     samples = dataset.samples if split == "all" else dataset.without_repeats().split(split)
     fresh = unseen(samples, checkpoint.trained_on)
     trained = len(samples) - len(fresh)
@@ -60,17 +79,13 @@ def evaluate(
     if any(sample.white_level > 255 for sample in samples):
         console.say(f"{pixel_max} is taken as white in 16-bit images; --white-level names another value")
     console.say(f"scoring {len(samples)} of {len(dataset.samples)} labelled images (--split {split})")
+    largest = max(((sample.width, sample.height) for sample in samples), key=max)
+    if not (scale or checkpoint.scale) and (doubt := doubt_about(largest, checkpoint.image_size)):
+        console.say(f"warning: {doubt}; --scale sets another")
     if precision == "int8" and not checkpoint.has_ranges():
         console.say("the checkpoint has no INT8 ranges, so they are measured on the train split")
         checkpoint = calibrated(checkpoint, dataset)
+    checkpoint = replace(checkpoint, pixel_max=pixel_max)
     with console.progress_bar() as bar:
         bar.add_task("scoring", total=None)
-        images = FittedImages(samples, checkpoint.image_size, checkpoint.model.in_channels, pixel_max)
-        found = detect_all(Finder(checkpoint, device, precision), images)
-        metrics = measure(samples, found, checkpoint.classes)
-    if plots:
-        from steelblocks.harness.report.plots import plot_scores  # matplotlib is slow to import
-
-        plots.mkdir(parents=True, exist_ok=True)
-        plot_scores(plots, metrics, confusion_matrix(samples, found, len(checkpoint.classes)))
-    return metrics.summary | ({"trained_images": trained} if trained else {})
+        return Evaluation(checkpoint, samples, detect_all(checkpoint, samples, device, precision, scale), trained)

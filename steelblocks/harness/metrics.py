@@ -1,71 +1,83 @@
-"""Scores of detections against true boxes. Matching and average precision are COCO's, with no cap on the boxes."""
+"""Scores of detections against true boxes: COCO's average precision, and what an operating point finds and misses."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from steelblocks.harness.checkpoint import USUAL_THRESHOLD
 from steelblocks.harness.data import Sample
 from steelblocks.harness.detect import Detections
+from steelblocks.harness.matching import Matches, crowds_of, match, overlaps
 
 SCORES = ("precision", "recall", "map50", "map50_95")
-THRESHOLDS = np.linspace(0, 1, 1000)
-IOUS, RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
+THRESHOLDS, RECALLS = np.linspace(0, 1, 1000), np.linspace(0, 1, 101)
 CONFUSION_SCORE, CONFUSION_IOU = 0.25, 0.45
+_Z = 1.96  # for 95%
+
+
+class WrongImage(NamedTuple):
+    """`fault` is "passed" if it has defects and nothing was found, "flagged" if it is clean, and otherwise "boxes"."""
+
+    position: int
+    fault: str
+    missed: int
+    false_alarms: int
 
 
 @dataclass
 class Metrics:
     """
     Attributes:
-        summary: `SCORES` over the classes that have true boxes; the false alarms; the score `threshold` of those and
-            of the precision and recall; and the same `per_class`. A figure with nothing to measure is None.
+        summary: `SCORES` over the classes that have true boxes; the score `threshold` of the precision and recall; the
+            figures at the operating point; and the same `per_class`. A figure with nothing to measure is None.
         precision_by_recall: For each class that has true boxes, at IoU 0.5 and 101 even recalls.
         f1_by_threshold: For the same classes, at IoU 0.5 and `THRESHOLDS`.
+        wrong: At the operating point, the worst first.
     """
 
     summary: dict[str, Any]
     precision_by_recall: dict[str, np.ndarray]
     f1_by_threshold: dict[str, np.ndarray]
+    wrong: list[WrongImage]
 
 
-def _overlaps(
-    found: np.ndarray, true: np.ndarray, crowds: np.ndarray, least: float
-) -> Iterator[tuple[int, np.ndarray]]:
-    """Each found box with an IoU of `least` somewhere, and its IoU with each true one. A crowd's is the share in it."""
-    true = true.astype(np.float64)
-    for start in range(0, len(found), 256):
-        boxes = found[start : start + 256, None].astype(np.float64)
-        width, height = (
-            (np.minimum(boxes[..., axis + 2], true[:, axis + 2]) - np.maximum(boxes[..., axis], true[:, axis])).clip(0)
-            for axis in (0, 1)
-        )
-        shared, own, other = width * height, *((each[..., 2:] - each[..., :2]).prod(-1) for each in (boxes, true))
-        ious = shared / np.where(crowds, own, own + other - shared)
-        for row in np.flatnonzero((ious >= least).any(1)):
-            yield start + int(row), ious[row]
+def _rate(name: str, count: int, total: int, unit: int = 1) -> dict[str, Any]:
+    """With Wilson's 95% interval, which holds for few trials, and where all or none of them count."""
+    if not total:
+        return {name: None, f"{name}_interval": None}
+    middle, margin = count + _Z**2 / 2, _Z * math.sqrt(count * (total - count) / total + _Z**2 / 4)
+    ends = [unit * round((middle + sign * margin) / (total + _Z**2), 9) + 0.0 for sign in (-1, 1)]
+    return {name: float(unit * count / total), f"{name}_interval": [*map(float, ends)]}
 
 
-def _crowds(sample: Sample) -> np.ndarray:
-    return np.isin(np.arange(len(sample.labels)), sample.crowds)
+def _operating_point(matches: Matches, passed: np.ndarray, labels: slice) -> dict[str, Any]:
+    """For the detections that have `passed`, against the truth of the classes in `labels`."""
+    outcomes, defective, clean = matches.outcomes[passed, 0], matches.shows[:, labels].any(1), matches.clean
+    flagged = np.bincount(matches.images[passed], minlength=len(clean)) > 0
+    return {
+        **_rate("defect_recall", (outcomes == 1).sum(), matches.defects[:, labels].sum()),
+        **_rate("frame_recall", flagged[defective].sum(), defective.sum()),
+        "false_alarms": int((outcomes == 0).sum()),
+        **_rate("false_alarms_per_1000_clean", flagged[clean].sum(), clean.sum(), 1000),
+    }
 
 
-def _match(sample: Sample, found: Detections) -> np.ndarray:
-    """For each detection and each of `IOUS`: 1 for a hit, 0 for a false alarm, and -1 for one in a crowd."""
-    outcomes, crowds = np.zeros((len(found.labels), len(IOUS)), np.int8), _crowds(sample)
-    free, order = np.ones((len(IOUS), len(sample.labels)), bool), np.argsort(-found.scores, kind="stable")
-    for rank, ious in _overlaps(found.boxes[order], sample.boxes, crowds, IOUS[0]):
-        index = order[rank]
-        near = np.flatnonzero((ious >= IOUS[0]) & (sample.labels == found.labels[index]))
-        # Each overwrites the one before: the best of the free single boxes ends up with it, or else a crowd.
-        taken = np.full(len(IOUS), -1)
-        for box in near[np.lexsort((ious[near], ~crowds[near]))]:
-            taken[free[:, box] & (ious[box] >= IOUS)] = box
-        levels = np.flatnonzero(taken >= 0)
-        free[levels, taken[levels]] = crowds[taken[levels]]
-        outcomes[index, levels] = np.where(crowds[taken[levels]], -1, 1)
-    return outcomes
+def _wrong_images(matches: Matches, passed: np.ndarray) -> list[WrongImage]:
+    clean, outcomes = matches.clean, matches.outcomes[:, 0]
+    found, hits, alarms = (
+        np.bincount(matches.images[passed & kind], minlength=len(clean))
+        for kind in (True, outcomes == 1, outcomes == 0)
+    )
+    missed = matches.defects.sum(1) - hits
+    faults = np.where(clean, 1, np.where(found, 2, 0))
+    return [
+        WrongImage(int(image), ("passed", "flagged", "boxes")[faults[image]], int(missed[image]), int(alarms[image]))
+        for image in np.lexsort((-missed - alarms, faults))
+        if missed[image] or alarms[image]
+    ]
 
 
 def _curves(scores: np.ndarray, outcomes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -80,17 +92,16 @@ def _curves(scores: np.ndarray, outcomes: np.ndarray, count: int) -> tuple[np.nd
     return np.interp(*at, precision[0], left=0), np.interp(*at, recall[0], left=0), by_recall
 
 
-def measure(samples: Sequence[Sample], detections: Sequence[Detections], classes: Sequence[str]) -> Metrics:
-    counts = np.bincount(np.concatenate([np.delete(s.labels, s.crowds) for s in samples]), minlength=len(classes))
-    clean = np.array([not len(sample.labels) for sample in samples])
-    columns = (
-        np.concatenate([found.scores for found in detections]),
-        np.concatenate([found.labels for found in detections]),
-        np.concatenate([_match(sample, found) for sample, found in zip(samples, detections, strict=True)]),
-        np.repeat(clean, [len(found.labels) for found in detections]),
-    )
-    order = np.argsort(-columns[0], kind="stable")
-    scores, labels, outcomes, on_clean = (column[order] for column in columns)
+def measure(
+    samples: Sequence[Sample],
+    detections: Sequence[Detections],
+    classes: Sequence[str],
+    thresholds: Sequence[float] | None = None,
+) -> Metrics:
+    """`thresholds` has the operating point: the score that each class must pass."""
+    matches, thresholds = match(samples, detections, len(classes)), thresholds or [USUAL_THRESHOLD] * len(classes)
+    scores, labels, outcomes, counts = matches.scores, matches.labels, matches.outcomes, matches.defects.sum(0)
+    passed = scores > np.array(thresholds, scores.dtype)[labels]
     curves = {
         classes[label]: _curves(scores[labels == label], outcomes[labels == label], counts[label])
         for label in np.flatnonzero(counts).tolist()
@@ -105,33 +116,37 @@ def measure(samples: Sequence[Sample], detections: Sequence[Detections], classes
             for name, (p, r, by_recall) in curves.items()
         }
 
-    def figures(rows: list[list[float]], chosen: np.ndarray | bool) -> dict[str, Any]:
-        alarms = chosen & (outcomes[:, 0] == 0) & (scores >= threshold)
-        rate = float(1000 * on_clean[alarms].sum() / clean.sum()) if clean.any() else None
-        means = dict(zip(SCORES, np.mean(rows, 0).tolist(), strict=True)) if rows else dict.fromkeys(SCORES)
-        return means | {"false_alarms": int(alarms.sum()), "false_alarms_per_1000_clean": rate}
+    def means(rows: list[list[float]]) -> dict[str, Any]:
+        return dict(zip(SCORES, np.mean(rows, 0).tolist(), strict=True)) if rows else dict.fromkeys(SCORES)
 
     per_class = {
-        name: {"boxes": int(counts[label]), **figures([table[name]] if name in table else [], labels == label)}
+        name: {
+            "boxes": int(counts[label]),
+            **means([table[name]] if name in table else []),
+            "conf": thresholds[label],
+            **_operating_point(matches, passed & (labels == label), slice(label, label + 1)),
+        }
         for label, name in enumerate(classes)
     }
-    summary = figures([*table.values()], True)
-    summary |= {
+    summary = {
+        **means([*table.values()]),
         "threshold": threshold,
+        **_operating_point(matches, passed, slice(None)),
         "images": len(samples),
-        "clean_images": int(clean.sum()),
+        "clean_images": int(matches.clean.sum()),
         "per_class": per_class,
     }
-    return Metrics(summary, {name: by_recall[0] for name, (_, _, by_recall) in curves.items()}, f1)
+    precisions = {name: by_recall[0] for name, (_, _, by_recall) in curves.items()}
+    return Metrics(summary, precisions, f1, _wrong_images(matches, passed))
 
 
 def confusion_matrix(samples: Sequence[Sample], detections: Sequence[Detections], classes: int) -> np.ndarray:
     """Counts by true class (rows) and detected class. The last row holds false alarms, and the last column misses."""
     matrix = np.zeros((classes + 1, classes + 1), np.int64)
     for sample, found in zip(samples, detections, strict=True):
-        sure, crowds = found.scores > CONFUSION_SCORE, _crowds(sample)
+        sure, crowds = found.scores > CONFUSION_SCORE, crowds_of(sample)
         free, true_labels = ~crowds, np.full(sure.sum(), classes)
-        for index, ious in _overlaps(found.boxes[sure], sample.boxes, crowds, CONFUSION_IOU):
+        for index, ious in overlaps(found.boxes[sure], sample.boxes, crowds, CONFUSION_IOU):
             if ious[taken := (ious * free).argmax()] * free[taken] > CONFUSION_IOU:
                 true_labels[index], free[taken] = sample.labels[taken], False
             elif (ious[crowds] > CONFUSION_IOU).any():

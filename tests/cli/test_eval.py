@@ -43,7 +43,8 @@ def test_clean_images_alone_give_a_rate_of_false_alarms(tmp_path, capsys):
         capsys, tmp_path / "clean", "--weights neu-det --split all --unlabelled clean --plots", tmp_path / "p"
     )
     assert (summary["clean_images"], summary["map50"]) == (2, None)
-    assert summary["false_alarms_per_1000_clean"] == 500 * summary["false_alarms"] > 0
+    assert summary["false_alarms_per_1000_clean"] == 1000
+    assert [image["fault"] for image in summary["wrong"]] == ["flagged"] * 2
 
 
 def test_a_hot_pixel_changes_no_score_and_the_white_level_does(tmp_path, capsys):
@@ -60,7 +61,8 @@ def test_a_hot_pixel_changes_no_score_and_the_white_level_does(tmp_path, capsys)
 def test_a_checkpoint_of_release_0_1_scores_as_it_did_there(tmp_path, capsys):
     with safe_open(FILE, "pt") as file:
         description = json.loads(file.metadata()["steelblocks"])
-    del description["trained_on"]
+    for key in ("trained_on", "scale", "fitted_sizes", "thresholds"):
+        del description[key]
     save_file(load_file(FILE), older := tmp_path / "older.safetensors", {"steelblocks": json.dumps(description)})
     rng, root = np.random.default_rng(0), tmp_path / "data"
     for index in range(20):

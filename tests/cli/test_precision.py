@@ -89,11 +89,11 @@ def test_the_shipped_detector_keeps_its_score(real_data, capsys, monkeypatch, pr
 def test_a_run_ends_with_ranges_from_its_training_images(finished, data, monkeypatch):
     for name in ("best", "last"):
         assert read_checkpoint(finished / f"{name}.safetensors").has_ranges()
-    read, fitted = [], calibrating.FittedImages
-    monkeypatch.setattr(calibrating, "FittedImages", lambda x, *fitting: read.extend(x) or fitted(x, *fitting))
+    read, reader = [], calibrating.read_picture
+    monkeypatch.setattr(calibrating, "read_picture", lambda path: read.append(path) or reader(path))
     last, dataset = read_checkpoint(finished / "last.safetensors"), read_dataset(data)
     again = calibrating.calibrated(last, dataset)
-    assert set(read) == set(dataset.splits["train"])
+    assert set(read) == {sample.path for sample in dataset.splits["train"]}
     torch.testing.assert_close(again.calibration(), last.calibration(), rtol=0.02, atol=1e-3)
 
 

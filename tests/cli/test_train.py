@@ -29,7 +29,8 @@ def test_a_run_keeps_its_record_and_eval_agrees_with_it(data, finished, capsys):
     assert {path.stem for path in finished.glob("*.png")} == {"losses", "precision_recall", "f1", "confusion"}
     capsys.readouterr()
     assert command("eval", data, "--weights", finished / "best.safetensors", "--json --device cpu") == 0
-    assert json.loads(capsys.readouterr().out) | {"epoch": metrics["best"]["epoch"]} == metrics["best"]
+    scores = json.loads(capsys.readouterr().out) | {"epoch": metrics["best"]["epoch"]}
+    assert scores == metrics["best"] | {"wrong": scores["wrong"]}
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_false_alarms_are_counted_by_class_and_for_clean_images(defects):
     summary = measure(samples, detections, "ab").summary
     rows = [summary, *summary["per_class"].values()]
     assert [row["false_alarms"] for row in rows] == [2 + defects, 0, 2 + defects]
-    assert [row["false_alarms_per_1000_clean"] for row in rows] == [500, 0, 500]
+    assert [row["false_alarms_per_1000_clean"] for row in rows] == [250, 0, 250]
     assert (summary["clean_images"], summary["map50"]) == (4, 1 if defects else None)
 
 

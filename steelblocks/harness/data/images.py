@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steelblocks.harness.data.decoder import read_picture
+from steelblocks.harness.data.decoder import Picture, read_picture
 
 FILL = 114  # of 255: the grey around a picture
 
@@ -18,13 +18,27 @@ def read_image(path: Path) -> np.ndarray:
     return read_picture(path).pixels
 
 
+def as_picture(array: np.ndarray) -> Picture:
+    """A camera's frame, which is not copied. Raises ValueError with the cause if it is not one."""
+    if array.dtype.kind != "u" or array.dtype.itemsize > 2:
+        raise ValueError(f"its pixels are {array.dtype}; expected uint8 or uint16")
+    if array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,)) or not array.size:
+        raise ValueError(f"its shape is {array.shape}; expected H×W, or H×W×3 in RGB order")
+    pixels = np.asarray(array[..., 0] if array.shape[2:] == (1,) else array, array.dtype.newbyteorder("="))
+    return Picture(pixels, 1, 255 if pixels.dtype == np.uint8 else None)
+
+
 def fit(image: np.ndarray, size: int, channels: int, pixel_max: int) -> np.ndarray:
-    """Resizes the long side to `size`, and stretches 16-bit values so that `pixel_max` is white."""
+    """As `rescale`, to a long side of `size`."""
+    return rescale(image, size / max(image.shape[:2]), channels, pixel_max)
+
+
+def rescale(image: np.ndarray, scale: float, channels: int, pixel_max: int) -> np.ndarray:
+    """Resizes both sides by `scale`, and stretches 16-bit values so that `pixel_max` is white."""
     if channels == 1 and image.ndim == 3:
         image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
     if image.dtype == np.uint16:  # this saturates, so a hot pixel is white and no more
         image = cv2.addWeighted(image, 65535 / pixel_max, image, 0, 0)
-    scale = size / max(image.shape[:2])
     height, width = (max(1, round(side * scale)) for side in image.shape[:2])
     # Below half size, bilinear sampling skips rows and columns, and a thin scratch with them.
     return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if scale < 0.5 else cv2.INTER_LINEAR)
@@ -34,13 +48,13 @@ def fill_value(image: np.ndarray) -> int:
     return FILL if image.dtype == np.uint8 else FILL * 257
 
 
-def pad(image: np.ndarray, size: int) -> tuple[np.ndarray, int, int]:
-    """Centres an image on a square. Also gives the left and top margins."""
-    height, width = image.shape[:2]
-    left, top = (size - width) // 2, (size - height) // 2
-    square = np.full((size, size, *image.shape[2:]), fill_value(image), image.dtype)
-    square[top : top + height, left : left + width] = image
-    return square, left, top
+def pad(image: np.ndarray, width: int, height: int | None = None) -> tuple[np.ndarray, int, int]:
+    """Centres an image on a rectangle, or without a height on a square. Also gives the left and top margins."""
+    across, down = width - image.shape[1], (height or width) - image.shape[0]
+    left, top, grey = across // 2, down // 2, (fill_value(image),) * 3
+    if across or down:
+        image = cv2.copyMakeBorder(image, top, down - top, left, across - left, cv2.BORDER_CONSTANT, value=grey)
+    return image, left, top
 
 
 def alike(images: Sequence[np.ndarray]) -> Sequence[np.ndarray]:

@@ -36,15 +36,34 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], text_colum
     Console(width=None if sys.stdout.isatty() else 200).print(table)
 
 
+def _with_interval(scores: dict[str, Any], key: str, digits: int) -> str | None:
+    if scores[key] is None:
+        return None
+    return "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(scores[key], *scores[f"{key}_interval"], n=digits)
+
+
 def print_scores(summary: dict[str, Any]) -> None:
     rows = [*summary["per_class"].items()]
     rows.append(("all", summary | {"boxes": sum(scores["boxes"] for _, scores in rows)}))
     titles = {"boxes": "boxes", "precision": "precision", "recall": "recall", "map50": "mAP50", "map50_95": "mAP50-95"}
-    titles |= {"false_alarms": "false alarms"}
-    if summary.get("clean_images"):
-        titles |= {"false_alarms_per_1000_clean": "in 1,000 clean images"}
     print_table(("class", *titles.values()), [(name, *map(scores.get, titles)) for name, scores in rows])
-    print(f"precision, recall and false alarms are at the score {summary['threshold']:.3f}")
+    print(f"precision and recall are at the score {summary['threshold']:.3f}, where F1 peaks\n")
+    rates = {"defect_recall": ("defects found", 2), "frame_recall": ("defective frames flagged", 2)}
+    if summary["clean_images"]:
+        rates["false_alarms_per_1000_clean"] = "of 1,000 clean frames", 0
+    table = [
+        (name, row.get("conf"), row["false_alarms"], *(_with_interval(row, key, n) for key, (_, n) in rates.items()))
+        for name, row in rows
+    ]
+    print_table(("class", "threshold", "false boxes", *(title for title, _ in rates.values())), table)
+    clean = f"{summary['clean_images']} of the {summary['images']} images are clean"
+    print(f"these are at each class's threshold, with 95% intervals; {clean}")
+
+
+def print_wrong(images: Sequence[dict[str, Any]], most: int = 10) -> None:
+    print(f"\nimages with a miss or a false box: {len(images)}{'; --json lists them all' * (len(images) > most)}")
+    if images:
+        print_table(("image", "fault", "missed", "false boxes"), [[*image.values()] for image in images[:most]], 2)
 
 
 def warn_of(problems: Iterable[Problem]) -> None:

@@ -16,7 +16,6 @@ from steelblocks.harness.calibrate import calibrated
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from steelblocks.harness.data import Dataset, read_dataset
 from steelblocks.harness.data.seen import hold_out, keys_and_likenesses, trained_on
-from steelblocks.harness.detect import Finder
 from steelblocks.harness.evaluate import detect_all
 from steelblocks.harness.files import write_json
 from steelblocks.harness.metrics import SCORES, confusion_matrix, measure
@@ -213,7 +212,7 @@ class _Run:
 
     def _validate(self, model: Detector) -> dict[str, float]:
         try:
-            found = detect_all(Finder(replace(self.start, model=model), self.processes.device), self.validation)
+            found = detect_all(replace(self.start, model=model), self.validation.samples, self.processes.device)
         except FloatingPointError:  # early in a run, BatchNorm's running statistics lag behind the weights
             console.say("warning: the model's output overflows in validation, so this epoch scores 0")
             return dict.fromkeys(SCORES, 0.0)
@@ -264,8 +263,7 @@ class _Run:
             self._keep_if_best(self.start)
         for name, row, file in (("last", self.history[-1], folder.last), ("best", self.best, folder.best)):
             if name == "last" or row != self.history[-1]:
-                finder = Finder(read_checkpoint(file), self.processes.device)
-                found = detect_all(finder, self.validation)
+                found = detect_all(read_checkpoint(file), samples, self.processes.device)
                 metrics = measure(samples, found, classes)
             results[name] = {"epoch": row["epoch"], **metrics.summary}
         write_json(folder.metrics, results)

@@ -1,0 +1,78 @@
+"""Which detections hit a true box, by COCO's rules, with no cap on the boxes."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from steelblocks.harness.data import Sample
+from steelblocks.harness.detect import Detections, areas, shared_areas
+
+IOUS = np.linspace(0.5, 0.95, 10)
+
+
+class Matches(NamedTuple):
+    """A split's detections, by falling score, and its truth.
+
+    Attributes:
+        outcomes: For each detection and each of `IOUS`: 1 for a hit, 0 for a false alarm, and -1 for one in a crowd.
+        images: The index of each detection's image.
+        defects: For each image and class, the true boxes that are not crowds.
+        shows: For each image and class, whether it has any true box.
+    """
+
+    scores: np.ndarray
+    labels: np.ndarray
+    outcomes: np.ndarray
+    images: np.ndarray
+    defects: np.ndarray
+    shows: np.ndarray
+
+    @property
+    def clean(self) -> np.ndarray:
+        return ~self.shows.any(1)
+
+
+def overlaps(found: np.ndarray, true: np.ndarray, crowds: np.ndarray, least: float) -> Iterator[tuple[int, np.ndarray]]:
+    """Each found box with an IoU of `least` somewhere, and its IoU with each true one. A crowd's is the share in it."""
+    true = true.astype(np.float64)
+    for start in range(0, len(found), 256):
+        boxes = found[start : start + 256, None].astype(np.float64)
+        shared, own = shared_areas(boxes, true), areas(boxes)
+        ious = shared / np.where(crowds, own, own + areas(true) - shared)
+        for row in np.flatnonzero((ious >= least).any(1)):
+            yield start + int(row), ious[row]
+
+
+def crowds_of(sample: Sample) -> np.ndarray:
+    return np.isin(np.arange(len(sample.labels)), sample.crowds)
+
+
+def _match(sample: Sample, found: Detections) -> np.ndarray:
+    outcomes, crowds = np.zeros((len(found.labels), len(IOUS)), np.int8), crowds_of(sample)
+    free, order = np.ones((len(IOUS), len(sample.labels)), bool), np.argsort(-found.scores, kind="stable")
+    for rank, ious in overlaps(found.boxes[order], sample.boxes, crowds, IOUS[0]):
+        index = order[rank]
+        near = np.flatnonzero((ious >= IOUS[0]) & (sample.labels == found.labels[index]))
+        # Each overwrites the one before: the best of the free single boxes ends up with it, or else a crowd.
+        taken = np.full(len(IOUS), -1)
+        for box in near[np.lexsort((ious[near], ~crowds[near]))]:
+            taken[free[:, box] & (ious[box] >= IOUS)] = box
+        levels = np.flatnonzero(taken >= 0)
+        free[levels, taken[levels]] = crowds[taken[levels]]
+        outcomes[index, levels] = np.where(crowds[taken[levels]], -1, 1)
+    return outcomes
+
+
+def match(samples: Sequence[Sample], detections: Sequence[Detections], classes: int) -> Matches:
+    columns = (
+        np.concatenate([found.scores for found in detections]),
+        np.concatenate([found.labels for found in detections]),
+        np.concatenate([_match(sample, found) for sample, found in zip(samples, detections, strict=True)]),
+        np.repeat(np.arange(len(samples)), [len(found.labels) for found in detections]),
+    )
+    order = np.argsort(-columns[0], kind="stable")
+    scores, labels, outcomes, images = (column[order] for column in columns)
+    defects = np.stack([np.bincount(np.delete(s.labels, s.crowds), minlength=classes) for s in samples])
+    shows = np.stack([np.bincount(s.labels, minlength=classes) > 0 for s in samples])
+    return Matches(scores, labels, outcomes, images, defects, shows)
