@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from steelblocks.nn.block import fill_with, start_at
 from steelblocks.nn.conv import ConvBnAct, convolve
 from steelblocks.ops.decode import BINS
 from steelblocks.ops.decode import operation as decoding
@@ -24,8 +24,8 @@ class Branch(nn.ModuleList):
     """Two hidden layers, and a 1×1 convolution whose bias starts at `bias`."""
 
     def __init__(self, first: nn.Module, second: nn.Module, hidden: int, out_channels: int, bias: float) -> None:
-        last: Any = nn.Conv2d(hidden, out_channels, 1)
-        nn.init.constant_(last.bias, bias)
+        last = nn.Conv2d(hidden, out_channels, 1)
+        start_at(last, bias=bias)
         super().__init__([first, second, last])
 
     def forward(self, x: Tensor) -> Tensor:
@@ -35,6 +35,18 @@ class Branch(nn.ModuleList):
 def _separable(in_channels: int, out_channels: int) -> nn.Module:
     depthwise = ConvBnAct(in_channels, in_channels, 3, groups=in_channels)
     return nn.Sequential(depthwise, ConvBnAct(in_channels, out_channels))
+
+
+class Bins(nn.Module):
+    """Ultralytics' state dicts hold the bins' values, so ours do. `decode` counts them out itself."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(1, BINS, 1, 1), requires_grad=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        fill_with(self.weight, torch.arange(float(BINS), device=self.weight.device).view(1, BINS, 1, 1))
 
 
 class Detect(nn.Module):
@@ -52,9 +64,7 @@ class Detect(nn.Module):
             Branch(_separable(width, scores), _separable(scores, scores), scores, num_classes, prior)
             for width, prior in zip(widths, priors, strict=True)
         )
-        # Ultralytics' state dicts hold the bins' values, so ours do. `decode` counts them out itself.
-        bins = nn.Parameter(torch.arange(float(BINS)).reshape(1, BINS, 1, 1), requires_grad=False)
-        self.dfl = nn.ModuleDict({"conv": nn.ParameterDict({"weight": bins})})
+        self.dfl = nn.ModuleDict({"conv": Bins()})
 
     def forward(self, *levels: Tensor) -> list[Tensor] | Tensor:
         if (node := fx_leaf(Detect, self, *levels)) is not None:

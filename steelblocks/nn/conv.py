@@ -1,12 +1,15 @@
 """Convolution, BatchNorm and activation: the unit that the detectors and most blocks are made of."""
 
+from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from steelblocks.nn.block import Block, Device
 from steelblocks.nn.children import is_stock, read_conv
-from steelblocks.nn.norms import make_norm, normalise
+from steelblocks.nn.norms import EPS, make_norm, normalise
 from steelblocks.ops.activation import ACTIVATIONS
 from steelblocks.ops.conv import add_epilogue, conv2d
 from steelblocks.ops.reformat import via_channels_last
@@ -27,11 +30,18 @@ def with_skip(unit: Any, x: Tensor, skip: Tensor) -> Tensor:
     return unit(x, skip) if is_ours and not isinstance(x, Proxy) else unit(x) + skip
 
 
-class ConvBnAct(nn.Module):
+def checked_activation(name: str, choices: Collection[str] = ACTIVATIONS) -> str:
+    if not isinstance(name, str) or name not in choices:
+        raise ValueError(f"activation must be one of {', '.join(choices)}, got {name!r}")
+    return name
+
+
+class ConvBnAct(Block):
     """activation(BatchNorm(convolution(x))) + skip, padded so that stride 1 keeps the size.
 
     Args:
         activation: "silu", "relu", "relu6", "hardswish", "gelu", "sigmoid" or "none".
+        eps: The BatchNorm's.
     """
 
     takes_skip = True
@@ -45,14 +55,19 @@ class ConvBnAct(nn.Module):
         dilation: int = 1,
         groups: int = 1,
         activation: str = "silu",
+        *,
+        eps: float = EPS,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if activation not in ACTIVATIONS:
-            raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}")
+        self.activation = checked_activation(activation)
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
         padding = dilation * (kernel_size - 1) // 2
-        self.conv = nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias=False)
-        self.bn = make_norm(out_channels)
-        self.activation = activation
+        self.conv = nn.Conv2d(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias=False, **factory
+        )
+        self.bn = make_norm(out_channels, eps, **factory)
 
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         if (node := fx_leaf(ConvBnAct, self, x, skip)) is not None:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from steelblocks.nn.block import Block, Device, start_at
 from steelblocks.nn.children import is_stock, read_centred, read_norm
 from steelblocks.nn.conv import convolve, with_skip
-from steelblocks.nn.norms import make_norm, normalise, running_of
+from steelblocks.nn.norms import EPS, make_norm, normalise, running_of
 from steelblocks.nn.pixel_mlp import Mixer, PointGate
 from steelblocks.ops.lwga import blend, selective_kernel, strip_gate
 from steelblocks.ops.lwga.attention import HEAD_WIDTH, attention
@@ -28,10 +29,10 @@ _WINDOWS = {"near": (NEAR_SIZE, 1, True), "far": (FAR_SIZE, FAR_DILATION, True),
 class Local(nn.Module):
     """GELU(BatchNorm(3×3 convolution))."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, eps: float = EPS, **factory: Any) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(channels, channels, 3, padding=1, bias=False)
-        self.norm = make_norm(channels)
+        self.conv = nn.Conv2d(channels, channels, 3, padding=1, bias=False, **factory)
+        self.norm = make_norm(channels, eps, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
         return normalise([convolve(self.conv, x)], [self.norm], "gelu")
@@ -40,10 +41,10 @@ class Local(nn.Module):
 class StripGate(nn.Module):
     """x times a gate from four depthwise strip filters, 11 long and 3 wide, at a third of the resolution."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, eps: float = EPS, **factory: Any) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(channels, strip_gate.STRIPS, strip_gate.STRIP_WEIGHTS))
-        self.norm = make_norm(channels)
+        self.weight = nn.Parameter(torch.empty(channels, strip_gate.STRIPS, strip_gate.STRIP_WEIGHTS, **factory))
+        self.norm = make_norm(channels, eps, **factory)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -64,17 +65,19 @@ class StripGate(nn.Module):
 class SelectiveKernel(nn.Module):
     """Weighs a 5×5 and a wider, dilated view of each pixel against each other, and gates the input with the blend."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, **factory: Any) -> None:
         super().__init__()
-        self.project_in = nn.Conv2d(channels, channels, 1)
-        self.near = nn.Conv2d(channels, channels, NEAR_SIZE, padding=NEAR_SIZE // 2, groups=channels)
+        self.project_in = nn.Conv2d(channels, channels, 1, **factory)
+        self.near = nn.Conv2d(channels, channels, NEAR_SIZE, padding=NEAR_SIZE // 2, groups=channels, **factory)
         reach = FAR_SIZE // 2 * FAR_DILATION
-        self.far = nn.Conv2d(channels, channels, FAR_SIZE, padding=reach, dilation=FAR_DILATION, groups=channels)
-        self.reduce_near = nn.Conv2d(channels, channels // 2, 1)
-        self.reduce_far = nn.Conv2d(channels, channels // 2, 1)
-        self.select = nn.Conv2d(2, 2, SELECT_SIZE, padding=SELECT_SIZE // 2)
-        self.expand = nn.Conv2d(channels // 2, channels, 1)
-        self.project_out = nn.Conv2d(channels, channels, 1)
+        self.far = nn.Conv2d(
+            channels, channels, FAR_SIZE, padding=reach, dilation=FAR_DILATION, groups=channels, **factory
+        )
+        self.reduce_near = nn.Conv2d(channels, channels // 2, 1, **factory)
+        self.reduce_far = nn.Conv2d(channels, channels // 2, 1, **factory)
+        self.select = nn.Conv2d(2, 2, SELECT_SIZE, padding=SELECT_SIZE // 2, **factory)
+        self.expand = nn.Conv2d(channels // 2, channels, 1, **factory)
+        self.project_out = nn.Conv2d(channels, channels, 1, **factory)
 
     def read_tensors(self) -> list[Tensor | None] | None:
         """The weight and bias of each convolution, or None unless an operation can stand in for them all."""
@@ -103,10 +106,10 @@ class SelfAttention(nn.Module):
 
     takes_skip = True
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, **factory: Any) -> None:
         super().__init__()
-        self.project_in = nn.Conv2d(channels, 3 * channels, 1, bias=False)
-        self.project_out = nn.Conv2d(channels, channels, 1, bias=False)
+        self.project_in = nn.Conv2d(channels, 3 * channels, 1, bias=False, **factory)
+        self.project_out = nn.Conv2d(channels, channels, 1, bias=False, **factory)
 
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         return convolve(self.project_out, attention(convolve(self.project_in, x)), skip=skip)
@@ -115,11 +118,11 @@ class SelfAttention(nn.Module):
 class Context(nn.Module):
     """The global branch, in one of the three modes."""
 
-    def __init__(self, channels: int, mode: str) -> None:
+    def __init__(self, channels: int, mode: str, eps: float = EPS, **factory: Any) -> None:
         super().__init__()
         self.mode = mode
-        self.unit: Any = SelectiveKernel(channels) if mode == "conv" else SelfAttention(channels)
-        self.norm = make_norm(channels)
+        self.unit: Any = SelectiveKernel(channels, **factory) if mode == "conv" else SelfAttention(channels, **factory)
+        self.norm = make_norm(channels, eps, **factory)
 
     def _add_selected(self, x: Tensor) -> Tensor:
         unit = self.unit
@@ -136,16 +139,27 @@ class Context(nn.Module):
         return normalise([with_skip(self.unit, x, x)], [self.norm])
 
 
-class LWGA(nn.Module):
+class LWGA(Block):
     """x + BatchNorm(MLP([point(x₁), local(x₂), strips(x₃), context(x₄)])), on the four quarters of x's channels.
 
     Args:
         channels: A multiple of 16.
         mode: The context branch. "conv", for large maps, is a selective-kernel unit at half the resolution; "pooled"
             is self-attention at half the resolution; "full", for small maps, is self-attention over every position.
+        identity_start: Starts the last BatchNorm's weight at zero, so that a fresh block returns its input.
+        eps: Every BatchNorm's.
     """
 
-    def __init__(self, channels: int, mode: str = "pooled") -> None:
+    def __init__(
+        self,
+        channels: int,
+        mode: str = "pooled",
+        identity_start: bool = False,
+        *,
+        eps: float = EPS,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__()
         if channels <= 0 or channels % (4 * HEAD_WIDTH):
             raise ValueError(f"channels must be a positive multiple of {4 * HEAD_WIDTH}, got {channels}")
@@ -153,11 +167,14 @@ class LWGA(nn.Module):
             raise ValueError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
         self.channels, self.mode = channels, mode
         quarter = channels // 4
-        self.point = PointGate(quarter, 4 * quarter)
-        self.local = Local(quarter)
-        self.strips = StripGate(quarter)
-        self.context = Context(quarter, mode)
-        self.mix = Mixer(channels, 2 * channels)
+        options: dict[str, Any] = {"eps": eps, "device": device, "dtype": dtype}
+        self.point = PointGate(quarter, 4 * quarter, **options)
+        self.local = Local(quarter, **options)
+        self.strips = StripGate(quarter, **options)
+        self.context = Context(quarter, mode, **options)
+        self.mix = Mixer(channels, 2 * channels, **options)
+        if identity_start:
+            start_at(self.mix.out_norm, weight=0)
 
     def forward(self, x: Tensor) -> Tensor:
         if (node := fx_leaf(LWGA, self, x)) is not None:

@@ -1,6 +1,8 @@
 """The BatchNorm modules that blocks own, run and kept up by the fused operations."""
 
+import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,9 +13,13 @@ from steelblocks.ops import norm_act
 from steelblocks.ops.conv import add_epilogue
 from steelblocks.ops.track import Running
 
+EPS = 1e-3  # Ultralytics'; torch's is 1e-5
 
-def make_norm(channels: int) -> nn.BatchNorm2d:
-    return nn.BatchNorm2d(channels, eps=1e-3, momentum=0.03)
+
+def make_norm(channels: int, eps: float = EPS, **factory: Any) -> nn.BatchNorm2d:
+    if not isinstance(eps, Real) or not 0 < float(eps) < math.inf:
+        raise ValueError(f"eps must be a positive number, got {eps!r}")
+    return nn.BatchNorm2d(channels, eps=float(eps), momentum=0.03, **factory)
 
 
 def running_of(norm: Any, count: int) -> Running | None:

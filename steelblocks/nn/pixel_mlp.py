@@ -1,22 +1,24 @@
 """LWGA's two networks on single pixels: the point gate, and the mixer that ends the block."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from steelblocks.nn.children import read_centred, read_norm
 from steelblocks.nn.conv import convolve
-from steelblocks.nn.norms import make_norm, normalise, pixels_of, running_of
+from steelblocks.nn.norms import EPS, make_norm, normalise, pixels_of, running_of
 from steelblocks.ops.lwga import pixel_mlp
 
 
 class PixelMlp(nn.Module):
     """1×1 convolution, BatchNorm, GELU and a 1×1 convolution back to the input's width."""
 
-    def __init__(self, channels: int, hidden: int) -> None:
+    def __init__(self, channels: int, hidden: int, eps: float = EPS, **factory: Any) -> None:
         super().__init__()
-        self.expand = nn.Conv2d(channels, hidden, 1, bias=False)
-        self.norm = make_norm(hidden)
-        self.reduce = nn.Conv2d(hidden, channels, 1, bias=False)
+        self.expand = nn.Conv2d(channels, hidden, 1, bias=False, **factory)
+        self.norm = make_norm(hidden, eps, **factory)
+        self.reduce = nn.Conv2d(hidden, channels, 1, bias=False, **factory)
 
     def _in_steps(self, x: Tensor) -> Tensor:
         return convolve(self.reduce, normalise([convolve(self.expand, x)], [self.norm], "gelu"))
@@ -47,9 +49,9 @@ class PointGate(PixelMlp):
 class Mixer(PixelMlp):
     """skip + BatchNorm(MLP([parts]))."""
 
-    def __init__(self, channels: int, hidden: int) -> None:
-        super().__init__(channels, hidden)
-        self.out_norm = make_norm(channels)
+    def __init__(self, channels: int, hidden: int, eps: float = EPS, **factory: Any) -> None:
+        super().__init__(channels, hidden, eps, **factory)
+        self.out_norm = make_norm(channels, eps, **factory)
 
     def forward(self, parts: list[Tensor], skip: Tensor) -> Tensor:
         norm = self.out_norm

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from steelblocks.nn.block import Block, Device
 from steelblocks.nn.children import is_stock, read_conv
-from steelblocks.nn.conv import ConvBnAct, convolve, is_stock_unit
-from steelblocks.nn.norms import make_norm, normalise
+from steelblocks.nn.conv import ConvBnAct, checked_activation, convolve, is_stock_unit
+from steelblocks.nn.norms import EPS, make_norm, normalise
 from steelblocks.ops.conv import add_epilogue
 from steelblocks.ops.folding import Filters, Terms, fold
 from steelblocks.ops.reformat import via_channels_last
@@ -23,40 +24,58 @@ def _terms(norm: Any) -> Terms | None:
     return Terms(norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.eps)
 
 
-class RepConv(nn.Module):
-    """SiLU(BN(3×3 convolution) + BN(1×1 convolution) + BN(x)) + skip.
+class RepConv(Block):
+    """activation(BN(3×3 convolution) + BN(1×1 convolution) + BN(x)) + skip.
 
-    The third branch exists when the channel count is kept and the stride is 1.
+    Args:
+        activation: Any of `ConvBnAct`'s.
+        identity: Whether to have the third branch, where it can exist: the channel count is kept and the stride is 1.
+        eps: Every BatchNorm's.
     """
 
     takes_skip = True
+    activation = "silu"  # for a pickled block that names none
 
     def __init__(
-        self, in_channels: int, out_channels: int, stride: int = 1, dilation: int = 1, groups: int = 1
+        self,
+        in_channels: int,
+        out_channels: int,
+        stride: int = 1,
+        dilation: int = 1,
+        groups: int = 1,
+        activation: str = "silu",
+        identity: bool = True,
+        *,
+        eps: float = EPS,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.dense = ConvBnAct(in_channels, out_channels, 3, stride, dilation, groups, activation="none")
-        self.point = ConvBnAct(in_channels, out_channels, 1, stride, groups=groups, activation="none")
-        self.identity = make_norm(out_channels) if in_channels == out_channels and stride == 1 else None
+        self.activation = checked_activation(activation)
+        options: dict[str, Any] = {"eps": eps, "device": device, "dtype": dtype}
+        self.dense = ConvBnAct(in_channels, out_channels, 3, stride, dilation, groups, "none", **options)
+        self.point = ConvBnAct(in_channels, out_channels, 1, stride, groups=groups, activation="none", **options)
+        has_identity = identity and in_channels == out_channels and stride == 1
+        self.identity = make_norm(out_channels, **options) if has_identity else None
         self.merged: nn.Module | None = None
 
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         if (node := fx_leaf(RepConv, self, x, skip)) is not None:
             return node
         if self.merged is not None:
-            return convolve(self.merged, x, "silu", skip)
+            return convolve(self.merged, x, self.activation, skip)
         return via_channels_last(self._run_branches, x, skip)
 
     def _run_branches(self, x: Tensor, skip: Tensor | None) -> Tensor:
         dense, point, identity = self.dense, self.point, self.identity
         if not (is_stock_unit(dense, "none") and is_stock_unit(point, "none")):
             total = dense(x) + point(x)
-            return add_epilogue(total if identity is None else total + identity(x), "silu", skip)
+            return add_epilogue(total if identity is None else total + identity(x), self.activation, skip)
         inputs, norms = [convolve(dense.conv, x), convolve(point.conv, x)], [dense.bn, point.bn]
         if identity is not None:
             inputs.append(x)
             norms.append(identity)
-        return normalise(inputs, norms, "silu", skip)
+        return normalise(inputs, norms, self.activation, skip)
 
     def _read_branches(self) -> list[tuple[Filters, Any]] | None:
         """Each as 3×3 filters and its norm's terms, or None if a host has changed one so that they cannot be added."""
@@ -105,6 +124,9 @@ class RepConv(nn.Module):
         merged.bias = nn.Parameter(bias.to(conv.weight.dtype), conv.weight.requires_grad)
         del self.dense, self.point, self.identity
         self.merged = merged.train(self.training)
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}"
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         if f"{prefix}merged.weight" in state_dict:

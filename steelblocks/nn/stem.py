@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from steelblocks.nn.block import Block, Device, fill_with
 from steelblocks.nn.children import is_stock, read_centred, read_norm
 from steelblocks.nn.conv import ConvBnAct, convolve, is_stock_unit
 from steelblocks.nn.eca import ECA
-from steelblocks.nn.norms import make_norm, normalise, pixels_of, running_of
+from steelblocks.nn.norms import EPS, make_norm, normalise, pixels_of, running_of
 from steelblocks.ops import sobel_stem
 from steelblocks.ops.edges import canny, laplacian_kernels, sobel_kernels
 from steelblocks.ops.operation import autocast, needs_grad
@@ -23,19 +24,20 @@ _FUSIONS = ("concat", "add", "texture", "edges")
 class EdgeBranch(nn.Module):
     """mix(SiLU(BatchNorm(edge maps of each channel)))."""
 
-    def __init__(self, in_channels: int, out_channels: int, kind: str, stride: int) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, kind: str, stride: int, eps: float = EPS, **factory: Any
+    ) -> None:
         super().__init__()
         self.in_channels, self.kind, self.stride = in_channels, kind, stride
         maps = _EDGE_MAPS[kind] * in_channels
-        self.kernels = nn.Parameter(torch.empty(maps, 1, 3, 3)) if kind == "learnable" else None
-        self.bn = make_norm(maps)
-        self.mix = nn.Conv2d(maps, out_channels, 1, bias=False)
+        self.kernels = nn.Parameter(torch.empty(maps, 1, 3, 3, **factory)) if kind == "learnable" else None
+        self.bn = make_norm(maps, eps, **factory)
+        self.mix = nn.Conv2d(maps, out_channels, 1, bias=False, **factory)
         self.reset_parameters()
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
         if self.kernels is not None:
-            self.kernels.copy_(sobel_kernels(self.in_channels, self.kernels))
+            fill_with(self.kernels, sobel_kernels(self.in_channels, self.kernels))
 
     def _maps(self, x: Tensor) -> Tensor:
         if self.kind == "canny":
@@ -51,7 +53,7 @@ class EdgeBranch(nn.Module):
         return f"kind={self.kind!r}, stride={self.stride}"
 
 
-class SobelStem(nn.Module):
+class SobelStem(Block):
     """reduce(eca(fusion([edges(x), texture(x)]))), at half the image's height and width, rounded up.
 
     Args:
@@ -60,6 +62,7 @@ class SobelStem(nn.Module):
         fusion: "concat" or "add" for both branches; "texture" or "edges" for that one alone.
         eca: Whether the fused channels are weighted.
         strided: Runs both branches at stride 2, in place of the last convolution.
+        eps: Every BatchNorm's.
     """
 
     def __init__(
@@ -70,6 +73,10 @@ class SobelStem(nn.Module):
         fusion: str = "concat",
         eca: bool = True,
         strided: bool = False,
+        *,
+        eps: float = EPS,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         if edges not in _EDGE_MAPS:
@@ -82,11 +89,12 @@ class SobelStem(nn.Module):
             raise ValueError(f"out_channels must be positive and even, got {out_channels}")
         self.in_channels, self.concatenates = in_channels, fusion == "concat"
         half, stride = out_channels // 2, 2 if strided else 1
-        self.edges = None if fusion == "texture" else EdgeBranch(in_channels, half, edges, stride)
-        self.texture = None if fusion == "edges" else ConvBnAct(in_channels, half, 3, stride)
-        self.fusion = ConvBnAct(out_channels if self.concatenates else half, out_channels)
-        self.eca = ECA(out_channels) if eca else None
-        self.reduce = None if strided else ConvBnAct(out_channels, out_channels, 3, 2)
+        options: dict[str, Any] = {"eps": eps, "device": device, "dtype": dtype}
+        self.edges = None if fusion == "texture" else EdgeBranch(in_channels, half, edges, stride, **options)
+        self.texture = None if fusion == "edges" else ConvBnAct(in_channels, half, 3, stride, **options)
+        self.fusion = ConvBnAct(out_channels if self.concatenates else half, out_channels, **options)
+        self.eca = ECA(out_channels, device=device, dtype=dtype) if eca else None
+        self.reduce = None if strided else ConvBnAct(out_channels, out_channels, 3, 2, **options)
 
     def _read_weights(self: Any) -> sobel_stem.Weights | None:
         """None for the variants that the operation does not define, and if a host has hooked or changed a child."""

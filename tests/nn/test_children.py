@@ -31,7 +31,7 @@ BLOCKS = {
     "head": lambda: head.Branch(ConvBnAct(16, 8), ConvBnAct(8, 8), 8, 4, 0),
 }
 FUSERS = ("repconv", "stem")
-CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)  # which nothing calls
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, head.Bins)  # which nothing calls
 
 
 def children(model):

@@ -1,7 +1,11 @@
+import dataclasses
+
 import pytest
 import torch
+from torch import nn
 
 from steelblocks import ECA, use_backend
+from steelblocks.ops.eca import operation
 from tests.maps import LAYOUTS, assert_all_close, feature_map, result_and_gradients, widened
 from tests.plain import stem as plain
 
@@ -60,3 +64,39 @@ def test_mistakes_are_named():
         ECA(0)
     with pytest.raises(ValueError, match="N×C×H×W"):
         ECA(8)(torch.rand(8, 4, 4))
+    for size in (0, -3, 4, 3.0, True):
+        with pytest.raises(ValueError, match="positive odd integer"):
+            ECA(8, size)
+
+
+@pytest.mark.parametrize(("channels", "size"), [(64, 1), (64, 9), (70, 33), (4, 11)])
+def test_a_given_kernel_size(instruction_set, channels, size):
+    block, x = ECA(channels, size), feature_map(2, channels, 5, 7, mean=0.5)
+    assert block.conv.weight.shape == (1, 1, size)
+    assert operation.backend(x, block.read_weight()) == "cpu"
+    expected = result_and_gradients(plain.from_block(block).double(), *widened(x))
+    assert_all_close(result_and_gradients(block, x), expected, 3e-5)
+
+
+def timm_hosts(timm, layer):
+    """Each passes other keywords to its attention layer."""
+    models = timm.models
+    nfnet = dataclasses.replace(models.nfnet.model_cfgs["test_nfnet"], attn_layer=layer)
+    return nn.Sequential(
+        timm.create_model("resnet10t", block_args={"attn_layer": layer}, num_classes=0, global_pool=""),
+        models.cspnet.DarkBlock(512, 512, attn_layer=layer),
+        nn.Conv2d(512, 3, 1),
+        nn.Upsample(32),
+        models.nfnet.NormFreeNet(nfnet, num_classes=3),
+    )
+
+
+def test_it_is_timms_attention_layer_with_the_same_weights():
+    timm = pytest.importorskip("timm")
+    ours, theirs, x = timm_hosts(timm, ECA), timm_hosts(timm, timm.layers.EcaModule), torch.randn(2, 3, 64, 64)
+    for parameter in theirs.parameters():
+        if not parameter.any():  # which would hide a residual branch
+            nn.init.normal_(parameter, 0, 0.1)
+    ours.load_state_dict(theirs.state_dict())
+    assert all(any(isinstance(layer, ECA) for layer in ours[index].modules()) for index in (0, 1, 4))
+    assert_all_close([ours.eval()(x)], [theirs.eval()(x)])
