@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._ops import HigherOrderOperator  # the base of the operators that take functions
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm  # the one base of all its BatchNorms
@@ -18,7 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten  # l
 
 from steelblocks.parameters import PLAIN_TYPES
 
-__all__ = ["BatchNorm", "tree_flatten", "tree_map_only", "tree_unflatten"]
+__all__ = ["BatchNorm", "HigherOrderOperator", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
 dict_version = torch._C._dynamo.guards.dict_version  # changes when a dict does, on every Python; it imports no compiler
 
@@ -29,6 +30,9 @@ _version = operator.attrgetter("_version")
 
 
 # Operators. Nothing public describes one, or shows those that a model calls without importing the compiler.
+
+
+OPERATOR_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)  # of what `torch.ops` holds
 
 
 class DispatchMode(TorchDispatchMode):
@@ -123,16 +127,43 @@ def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+class UnwatchingMode(torch.overrides.TorchFunctionMode):
+    """A mode that has no need to see the calls of a module."""
+
+
+def is_innermost_mode(kind: type) -> bool:
+    count = torch._C._len_torch_function_stack()
+    return count > 0 and type(torch._C._get_function_stack_at(count - 1)) is kind
+
+
 def is_every_module_watched() -> bool:
-    """True under a global hook, or a torch function mode other than that of a default device."""
+    """True under a global hook, or a torch function mode other than that of a default device, or one of ours."""
     if _module._global_forward_hooks or _module._global_forward_pre_hooks:
         return True
-    return any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(not isinstance(mode, DeviceContext | UnwatchingMode) for mode in modes)
+
+
+def _arguments_of_running(function: Callable[..., Any]) -> Mapping[str, Any] | None:
+    code, frame = inspect.unwrap(function).__code__, inspect.currentframe()
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals
+
+
+def state_dict_being_loaded() -> Mapping[str, Any]:
+    """All of it. `load_state_dict` shows a module only the keys that start with its name and a dot."""
+    return (_arguments_of_running(nn.Module.load_state_dict) or {}).get("state_dict", {})
 
 
 def uncompiled(module: nn.Module) -> Any:
     """What `torch.compile` has wrapped, or the module itself."""
     return module._orig_mod if "_orig_mod" in module._modules else module
+
+
+def script_graphs(module: Any) -> list[str]:
+    """Those of a TorchScript module's own methods, as text. It need not have a `forward`."""
+    return [str(module._c._get_method(name).graph) for name in module._c._method_names()]
 
 
 def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -186,6 +217,8 @@ OVERRIDDEN = (
 are_transforms_active = torch._C._are_functorch_transforms_active  # vmap, grad and jvp; nothing public tells
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched` makes them
 count_dispatch_modes = torch._C._len_torch_dispatch_stack  # tracers and counters, which must see our operators
+is_profiling = torch._C._autograd._profiler_enabled  # in this thread, by torch.profiler
+profiler_range = torch._C._profiler._RecordFunctionFast  # `record_function` costs ten times as much, inside the range
 increment_versions = torch._C._increment_version  # of tensors that a kernel has changed; the public one is a wrapper
 
 
@@ -197,6 +230,15 @@ def is_transformed() -> bool:
 def with_autograd() -> Any:
     """Switches autograd on again inside a registered operator, where `torch.enable_grad` alone does not."""
     return torch._C._SetExcludeDispatchKeyGuard(_KEYS.AutogradFunctionality, False)
+
+
+def wrap_recomputation(wrap: Callable[[Any], Any]) -> None:
+    """Wraps the function with which the innermost non-reentrant checkpoint will run again, if there is one."""
+    pack, _unpack = torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
+    if getattr(pack, "__module__", None) == "torch.utils.checkpoint":
+        frame = inspect.getclosurevars(inspect.unwrap(pack)).nonlocals.get("frame")  # type: ignore[arg-type]
+        if frame is not None:
+            frame.recompute_fn = wrap(frame.recompute_fn)
 
 
 def flop_registries() -> list[dict[Any, Any]]:
@@ -211,6 +253,14 @@ def flop_registries() -> list[dict[Any, Any]]:
 def constant_when_compiled(function: _Function) -> _Function:
     """As `torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def compiled_only_inline(function: _Function) -> _Function:
+    """The compiler traces it as part of a caller. Called from plain Python, it and all that it calls run as written."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
 
 
@@ -236,10 +286,7 @@ def onnx_export_arguments() -> Mapping[str, Any] | None:
 
     Neither exporter tells a model its opset, and the one built on torch.export keeps it nowhere but on the stack.
     """
-    export, frame = inspect.unwrap(torch.onnx.export).__code__, inspect.currentframe()
-    while frame is not None and frame.f_code is not export:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals
+    return _arguments_of_running(torch.onnx.export)
 
 
 # Launches and threads.

@@ -205,10 +205,11 @@ class Operation:
             moved = buffers_for_kernels(running, tensors[0]) if any(running) else []
             if moved and not backends.has_kernels(backend, "track"):
                 given = {**options, "running": running}
+            launch = self._profiled_launch if _torch.is_profiling() else self.launch
             if needs_grad(*tensors):
-                outputs = _apply((self, self.launch, backend, options, given), *tensors)
+                outputs = _apply((self, launch, backend, options, given), *tensors)
             else:
-                outputs = self.launch(tensors, backend, given)
+                outputs = launch(tensors, backend, given)
         if not compiling:
             for served in backends.records:
                 served.setdefault(self.name, set()).add("reference" if self._has_failed(backend) else backend)
@@ -241,6 +242,11 @@ class Operation:
         if self.keeps_format and (result.dtype != first.dtype or not result.is_contiguous(memory_format=layout)):
             outputs[0] = result.to(first.dtype, memory_format=layout, copy=True)
         return outputs
+
+    def _profiled_launch(self, tensors: Sequence[Any], backend: str, options: Options) -> list[Tensor]:
+        """Under the name that the profiler would give the registered operator."""
+        with _torch.profiler_range(f"steelblocks::{self.name}", [x for x in tensors if x is not None]):
+            return self.launch(tensors, backend, options)
 
     def stand_in(self, tensors: Sequence[Any], backend: str, options: Options) -> list[Tensor]:
         """The reference's outputs in the form of a kernel's, which autograd or a compiled graph already counts on."""
@@ -348,6 +354,9 @@ class _Function(torch.autograd.Function):
         elif _observed((grad, *tensors)):
             operation._tell_flop_counters()
             grads = operation.backward_op(grad, extras, needs, tensors, backend, **options)
+        elif _torch.is_profiling():
+            with _torch.profiler_range(f"steelblocks::{operation.name}_backward", [grad]):
+                grads = operation._kernel_gradients(grad, extras, needs, tensors, backend, options)
         else:
             grads = operation._kernel_gradients(grad, extras, needs, tensors, backend, options)
         remaining = iter(grads)
