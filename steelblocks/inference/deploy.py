@@ -16,7 +16,7 @@ from steelblocks.inference.calibration import Calibration, Layer, Ranges
 from steelblocks.inference.half import call_in_half, store_in_half
 from steelblocks.inference.low_precision import DTYPES, Precision
 from steelblocks.inference.planner import ATTEMPTS, Planner
-from steelblocks.nn.deform_conv import accelerate
+from steelblocks.nn.accelerate import accelerate
 from steelblocks.parameters import count_changes
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -3,21 +3,21 @@
 import functools
 import math
 import sys
-from typing import TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from steelblocks.nn.block import Device
 from steelblocks.ops.deform_conv import deform_conv2d
 from steelblocks.ops.window import IntPair, pair
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 class DeformConv2d(nn.Module):
     """`deform_conv2d` as a module, with torchvision's arguments, state-dict keys and initialisation."""
 
     bias: Tensor | None
+    was_torchvisions = False
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class DeformConv2d(nn.Module):
         dilation: IntPair = 1,
         groups: int = 1,
         bias: bool = True,
-        device: torch.device | str | None = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
@@ -63,15 +63,31 @@ class DeformConv2d(nn.Module):
         )
         return f"{self.in_channels}, {self.out_channels}, {', '.join(settings)}, bias={self.bias is not None}"
 
+    @property
+    def __class__(self) -> Any:
+        """`isinstance` asks this after the type, so a model can go on telling such a layer by torchvision's class."""
+        if type(self) is DeformConv2d and self.was_torchvisions and "torchvision.ops" in sys.modules:
+            return _both()
+        return type(self)
 
-def accelerate(model: Model) -> Model:
-    """Turns each `torchvision.ops.DeformConv2d` in `model` into ours, in place, and returns the model.
+    @__class__.setter
+    def __class__(self, kind: type) -> None:
+        vars(object)["__class__"].__set__(self, kind)
 
-    The modules keep their identity, so parameters, optimiser state and hooks stay as they are. Subclasses, which may
-    compute something else, are left alone.
-    """
-    if "torchvision.ops" in sys.modules:  # otherwise no such module can exist
-        for module in model.modules():
-            if type(module) is sys.modules["torchvision.ops"].DeformConv2d:
-                module.__class__ = DeformConv2d
-    return model
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """pickle's usual way refuses an object whose `__class__` is not its type."""
+        if self.was_torchvisions and "torchvision.ops" in sys.modules and self.__class__ is _both():
+            return object.__new__, (DeformConv2d,), self.__getstate__()
+        return super().__reduce_ex__(protocol)
+
+
+@functools.cache
+def _both() -> type:
+    """A base of both kinds. Wrappers such as parametrizations derive their classes from it."""
+    return type("DeformConv2d", (DeformConv2d, sys.modules["torchvision.ops"].DeformConv2d), {"__module__": __name__})
+
+
+def take_over(module: Any) -> None:
+    """Turns a `torchvision.ops.DeformConv2d` into ours."""
+    module.__class__ = DeformConv2d
+    module.was_torchvisions = True
