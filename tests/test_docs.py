@@ -7,18 +7,23 @@ import subprocess
 import textwrap
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import steelblocks
+from examples.draw_scratch import draw_scratch
 from steelblocks.cli import build_parser, main
 from steelblocks.harness.training import train
 from steelblocks.models import Switches
 from tests.harness.sets import picture, put, write_set
+from tests.maps import assert_all_close, result_and_gradients
+from tests.plain import recipes
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "steelblocks/weights/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RECIPES = ROOT / "docs/recipes.md"
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 
@@ -53,12 +58,40 @@ def pages_with(find):
     return pytest.mark.parametrize("page", [page for page in PAGES if find(page)], ids=lambda page: page.name)
 
 
-@pages_with(lambda page: blocks(page, "python"))
-def test_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_examples(page):
+    """In the current folder, beside the picture that the manual has its reader draw. Gives their variables."""
+    draw_scratch().save("scratch.png")
     namespace = {"__name__": "__main__"}
     for block in blocks(page, "python"):
         exec(compile(block, page, "exec"), namespace)
+    return namespace
+
+
+@pages_with(lambda page: page != RECIPES and blocks(page, "python"))
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_examples(page)
+
+
+def test_the_recipes_pictures(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found = SimpleNamespace(**run_examples(RECIPES))
+    found.plt.close("all")
+    assert Path("points.png").exists()
+    assert found.grid[[0, 1, -1]].tolist() == [[1, 1], [1, 2], [5, 5]]
+    assert 0 < (found.points - found.grid).abs().max() < 1
+    assert found.heat[:, 15:19].sum() > 0.5 * found.heat.sum()  # the scratch's four columns, of 28
+
+
+def test_the_recipes_equal_their_usual_forms():
+    cases = {
+        "dcnv3": [(2, 5, 7, 12), (2, 5, 7, 54), (2, 5, 7, 27)],
+        "snake": [(2, 3, 6, 9), (2, 7, 6, 9), (4, 3, 1, 7)],
+    }
+    for name, shapes in cases.items():
+        maps = [torch.randn(shape, requires_grad=True) for shape in shapes]
+        forms = recipes.from_manual(name), getattr(recipes, name)
+        assert_all_close(*(result_and_gradients(form, *maps) for form in forms))
 
 
 @pages_with(commands)
