@@ -236,7 +236,7 @@ def wrap_recomputation(wrap: Callable[[Any], Any]) -> None:
     """Wraps the function with which the innermost non-reentrant checkpoint will run again, if there is one."""
     pack, _unpack = torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
     if getattr(pack, "__module__", None) == "torch.utils.checkpoint":
-        frame = inspect.getclosurevars(inspect.unwrap(pack)).nonlocals.get("frame")  # type: ignore[arg-type]
+        frame = inspect.getclosurevars(inspect.unwrap(pack)).nonlocals.get("frame")
         if frame is not None:
             frame.recompute_fn = wrap(frame.recompute_fn)
 

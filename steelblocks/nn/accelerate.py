@@ -105,7 +105,8 @@ def _picklable(metaclass: type) -> type:
 def _subclass(original: Any, methods: tuple[str, ...]) -> Any:
     members: dict[str, Any] = {name: _redirected_method(original, name) for name in methods}
     members |= {"__module__": original.__module__, "__doc__": original.__doc__, "_made_from": (original, methods)}
-    return _picklable(type(original))(original.__name__, (_Accelerated, original), members)
+    metaclass: Any = type(original)
+    return _picklable(metaclass)(original.__name__, (_Accelerated, original), members)
 
 
 def _redirect_methods(module: nn.Module, served_apart: set[int]) -> None:
@@ -113,7 +114,7 @@ def _redirect_methods(module: nn.Module, served_apart: set[int]) -> None:
         module.forward = _redirected(module.forward)
     if isinstance(module, _Accelerated) or not (methods := tuple(methods_that_may_call_operator(module, served_apart))):
         return
-    kind = type(module)
+    kind: Any = type(module)
     if parametrize.is_parametrized(module):  # whose class has to stay the outermost, to be removed again
         base = _subclass(kind.__bases__[0], methods)
         module.__class__ = type(base)(kind.__name__, (base,), dict(vars(kind)))

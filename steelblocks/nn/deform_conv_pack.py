@@ -26,9 +26,8 @@ class _Pack(DeformConv2d):
         self.deform_groups = deform_groups
         maps = maps_per_tap * deform_groups * math.prod(self.kernel_size)
         window: Any = self.kernel_size, self.stride, self.padding, self.dilation
-        self.conv_offset = nn.Conv2d(
-            self.in_channels, maps, *window, device=self.weight.device, dtype=self.weight.dtype
-        )
+        factory: dict[str, Any] = {"device": self.weight.device, "dtype": self.weight.dtype}
+        self.conv_offset = nn.Conv2d(self.in_channels, maps, *window, **factory)
         start_at(self.conv_offset, weight=0, bias=0)
 
     def init_offset(self) -> None:
@@ -101,7 +100,7 @@ class DeformConv2dPack(_Pack):
             return node
         return via_channels_last(self._run, x, None)
 
-    def _run(self, x: Tensor, _skip: None) -> Tensor:
+    def _run(self, x: Tensor, _skip: Tensor | None) -> Tensor:
         return self._deform(x, convolve(self.conv_offset, x))
 
 
@@ -148,7 +147,7 @@ class ModulatedDeformConv2dPack(_Pack):
             return node
         return via_channels_last(self._run, x, None)
 
-    def _run(self, x: Tensor, _skip: None) -> Tensor:
+    def _run(self, x: Tensor, _skip: Tensor | None) -> Tensor:
         masks = self.deform_groups * self.kernel_size[0] * self.kernel_size[1]
         offset, logits = convolve(self.conv_offset, x).split([2 * masks, masks], 1)
         return self._deform(x, offset, logits.sigmoid())

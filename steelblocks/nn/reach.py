@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from steelblocks import _torch
 
-_LIBRARIES = {"torch", "steelblocks", "numpy", *sys.stdlib_module_names} - {"__main__"}
+# A class that `exec` has made may claim to be of `builtins`.
+_LIBRARIES = {"torch", "steelblocks", "numpy", *sys.stdlib_module_names} - {"__main__", "builtins"}
 _OPERATOR = {"torchvision", "deform_conv2d"}  # the words of its name, which torchvision's own function has to use too
 _IMPORT = dis.opmap["IMPORT_NAME"]
 _MOST_ITEMS = 1000  # a longer collection is data, and not a table of functions
@@ -123,7 +124,10 @@ class _Search:
 
     def _object_parts(self, x: Any) -> list[Any]:
         kind = type(x)
-        attributes = object.__getattribute__(x, "__dict__") if kind.__dictoffset__ else {}
+        try:
+            attributes = object.__getattribute__(x, "__dict__")
+        except AttributeError:
+            attributes = {}
         self.namespaces.append(attributes)
         parts = [kind, attributes.get("__wrapped__")]
         if issubclass(kind, dict | list | tuple | set):

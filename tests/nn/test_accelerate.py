@@ -105,6 +105,12 @@ def test_a_helper_that_is_yet_to_be_imported(tmp_path, monkeypatch):
     del sys.modules["not_yet_imported"]
 
 
+def test_a_class_that_has_no_file():
+    namespace = {"Base": hosts.Base, "sample": hosts.dcn}
+    exec("class Layer(Base):\n def forward(self, x): return sample(*self.arguments(x))", namespace)
+    assert owners(accelerate(namespace["Layer"]())) == {"steelblocks"}
+
+
 def saved_and_loaded(model):
     torch.save(model, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
