@@ -24,6 +24,7 @@ from tests.plain import recipes
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "steelblocks/weights/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RECIPES = ROOT / "docs/recipes.md"
+TRAINING = ROOT / "docs/training.md"  # tests/cli runs its examples, with data
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 
@@ -67,7 +68,7 @@ def run_examples(page):
     return namespace
 
 
-@pages_with(lambda page: page != RECIPES and blocks(page, "python"))
+@pages_with(lambda page: page not in (RECIPES, TRAINING) and blocks(page, "python"))
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(page)

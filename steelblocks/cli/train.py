@@ -4,15 +4,13 @@ Writes best.safetensors, last.safetensors, the run's record and its pictures to 
 """
 
 import argparse
-import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from steelblocks import weights
 from steelblocks.cli import _options
 from steelblocks.cli._memory import keep_freed_memory
-from steelblocks.harness.training.recipe import Recipe, check_number
+from steelblocks.harness.training.recipe import Recipe
 from steelblocks.models import Switches, list_models
 
 
@@ -23,13 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     help = "yolo11n (default), yolo11n-llr or efas-yolo-n; or s, m, l or x for n"
     parser.add_argument("--model", dest="name", choices=list_models(), metavar="NAME", help=help)
     parser.add_argument("--in-channels", type=int, choices=(1, 3), help="1 for a grey-level model (default: 3)")
-    parser.add_argument("--weights", type=_recorded, metavar="FILE", help=f"fine-tune {_options.WEIGHTS_HELP}")
+    parser.add_argument("--weights", metavar="FILE", help=f"fine-tune {_options.WEIGHTS_HELP}")
     _options.add_unlabelled(parser)
     _options.add_white_level(parser)
     _options.add_device(parser)
     parser.add_argument("--workers", type=int, metavar="N", help="processes that prepare batches (default: by cores)")
     parser.add_argument("--no-cuda-graphs", action="store_true", help="launch a GPU's kernels one by one")
-    recipe = parser.add_argument_group("recipe")
+    recipe = parser.add_argument_group(
+        "recipe", "The defaults are for a large set of crops; frames and small sets get their own."
+    )
     for setting in fields(Recipe):
         help, choices = f"{setting.metadata['help']} (default: {setting.default})", setting.metadata["choices"]
         metavar = None if choices else "N" if isinstance(setting.default, int) else "X"
@@ -47,28 +47,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         switches.add_argument(_flag(setting.name), help=setting.metadata["help"], **kinds[type(setting.default)])
 
 
-def _recorded(checkpoint: str) -> str:
-    """As the run's record holds it: the same from any folder, and for the shipped one from any installation."""
-    return weights.NAME if weights.locate(checkpoint) == weights.FILE else os.path.abspath(checkpoint)
-
-
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
 def run(args: argparse.Namespace) -> None:
     from steelblocks.harness.report.console import print_scores, printable
-    from steelblocks.harness.training.processes import choose_device, join_processes
     from steelblocks.harness.training.run_folder import INPUTS
     from steelblocks.harness.training.train import train
 
-    check_number("workers", args.workers or 0, int, 0, 256)
-    names = ["name", "in_channels", *INPUTS, *(setting.name for setting in (*fields(Recipe), *fields(Switches)))]
-    settings = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    names = [
+        "resume",
+        "device",
+        "workers",
+        "in_channels",
+        *INPUTS,
+        *(s.name for s in (*fields(Recipe), *fields(Switches))),
+    ]
+    options = {name: getattr(args, name) for name in names}
     keep_freed_memory()
-    with join_processes(choose_device(args.device)) as processes:
-        results = train(args.data, args.out, settings, processes, args.resume, args.workers, not args.no_cuda_graphs)
-    if results:
+    if results := train(args.name, args.data, args.out, cuda_graphs=not args.no_cuda_graphs, **options):
         best, last = results["best"], results["last"]
         print(printable(f"{args.out / 'best.safetensors'}, epoch {best['epoch']}, on the validation split:"))
         print_scores(best)

@@ -1,5 +1,7 @@
 """Checkpoints: one safetensors file that holds a model's tensors, and JSON that says how to rebuild and feed it."""
 
+import contextlib
+import copy
 import json
 import os
 from dataclasses import dataclass, field
@@ -21,9 +23,15 @@ from steelblocks.weights import locate
 
 FORMAT_VERSION = 1
 USUAL_THRESHOLD = 0.25
+OWN = "own_module"  # a key of the description of a model that `create_model` cannot build
 _KEY = "steelblocks"
 _TRAINING = "training/"
-_TRAINING_ONLY = ("training", "momentum", "track_running_stats")  # a layer's settings that evaluation does not read
+# A layer's settings that evaluation does not read
+_TRAINING_ONLY = ("training", "momentum", "track_running_stats", "reset_parameters")
+
+
+def channels_of(model: nn.Module) -> int:
+    return getattr(model, "in_channels", 3)
 
 
 @dataclass
@@ -41,9 +49,10 @@ class Checkpoint:
         scale: The model's pixels for each pixel of a training picture, if that is known.
         fitted_sizes: Of training pictures that were fitted into the square, as any that are like them will be.
         thresholds: The score that each class must pass.
+        module: The name of the model's class, if it is a user's own. The file then loads only into such a module.
     """
 
-    model: Detector
+    model: nn.Module
     classes: list[str]
     image_size: int
     pixel_max: int = 255
@@ -55,10 +64,22 @@ class Checkpoint:
     scale: float | None = None
     fitted_sizes: tuple[Size, ...] = ()
     thresholds: list[float] | None = None
+    module: str | None = None
 
     @property
     def in_channels(self) -> int:
-        return getattr(self.model, "in_channels", 3)
+        return channels_of(self.model)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The arguments of `create_model`; or the little that is known of a user's own module."""
+        if self.module:
+            return {"name": self.module, "num_classes": len(self.classes), "in_channels": self.in_channels, OWN: True}
+        if not isinstance(self.model, Detector):
+            raise TypeError(
+                f"a checkpoint holds a detector as `create_model` gives it, not a {type(self.model).__name__}"
+            )
+        return self.model.config
 
     def scale_for(self, width: int, height: int) -> float | None:
         """The model's pixels for each of such a picture's, or None if it is to be fitted into the square."""
@@ -98,7 +119,25 @@ def _operating_settings(description: dict[str, Any]) -> dict[str, Any]:
     return {"scale": scale, "fitted_sizes": tuple(map(tuple, sizes or ())), "thresholds": thresholds}
 
 
-def _rebuild(text: str, tensors: dict[str, Tensor]) -> Checkpoint:
+def _filled(config: dict[str, Any], weights: dict[str, Tensor], model: nn.Module | None = None) -> nn.Module:
+    """`model`, or else the one that `config` describes, with these weights. It is unchanged if they do not fit."""
+    if model is None and config.get(OWN):
+        way = "build that module in Python and pass it as `model`, as in steelblocks.load(path, model=module)"
+        raise ValueError(f"it holds the weights of a {config['name']} of your own, and none of its code; {way}")
+    for name, tensor in weights.items():
+        if not (tensor.is_floating_point() or name.endswith("num_batches_tracked") or config.get(OWN)):
+            raise ValueError(f"{name} holds {tensor.dtype}, not floating-point numbers")
+    if model is None:
+        with torch.random.fork_rng(devices=[]):
+            model = create_model(**config)
+    else:
+        copy.deepcopy(model).load_state_dict(weights)  # a failure would leave it half loaded
+    model.load_state_dict(weights)
+    model.eval()
+    return model
+
+
+def _rebuild(text: str, tensors: dict[str, Tensor], model: nn.Module | None = None) -> Checkpoint:
     """From a file's contents. Raises ValueError with the cause if they are not a checkpoint's."""
     try:
         description = json.loads(text)
@@ -124,18 +163,14 @@ def _rebuild(text: str, tensors: dict[str, Tensor]) -> Checkpoint:
         extras = {
             name.removeprefix(_TRAINING): tensor.clone() for name, tensor in tensors.items() if name not in weights
         }
-        for name, tensor in weights.items():
-            if not (tensor.is_floating_point() or name.endswith("num_batches_tracked")):
-                raise ValueError(f"{name} holds {tensor.dtype}, not floating-point numbers")
-        with torch.random.fork_rng(devices=[]):
-            model = create_model(**description["model"])
-        model.load_state_dict(weights)
+        is_given, model = model is not None, _filled(description["model"], weights, model)
+        settings["module"] = own_name(model) if is_given else None
     except KeyError as error:
         raise ValueError(f"its description has no {error}") from error
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(" ".join(str(error).split())[:300]) from error
     return Checkpoint(
-        model.eval(), classes, size, white, training, extras, float(nms_iou), frozenset(trained_on), ranges, **settings
+        model, classes, size, white, training, extras, float(nms_iou), frozenset(trained_on), ranges, **settings
     )
 
 
@@ -153,14 +188,21 @@ def _refuse_edits(model: nn.Module, rebuilt: nn.Module) -> None:
                 raise ValueError(f"{name}.{key} is {found!r}, and would load as {value!r}")
 
 
+def own_name(model: nn.Module) -> str | None:
+    """For `Checkpoint.module`: None if `create_model` builds the same, and else the name of the model's class."""
+    if isinstance(model, Detector):
+        with contextlib.suppress(ValueError, RuntimeError):
+            _refuse_edits(model, _filled(model.config, model.state_dict()))
+            return None
+    return type(model).__name__
+
+
 def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> None:
     """Raises ValueError, and leaves any file as it is, unless `read_checkpoint` would give the same model back."""
     model = checkpoint.model
-    if not isinstance(model, Detector):
-        raise TypeError(f"a checkpoint holds a detector as `create_model` gives it, not a {type(model).__name__}")
     description = {
         "format_version": FORMAT_VERSION,
-        "model": model.config,
+        "model": checkpoint.config,
         "classes": checkpoint.classes,
         "image_size": checkpoint.image_size,
         "pixel_range": [0, checkpoint.pixel_max],
@@ -175,19 +217,27 @@ def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> No
         description["ranges"] = checkpoint.ranges._asdict()
     text, weights = json.dumps(description, separators=(",", ":")), model.state_dict()
     try:
-        _refuse_edits(model, _rebuild(text, weights).model)
+        if checkpoint.module:
+            _rebuild(text, weights, copy.deepcopy(model))
+        else:
+            _refuse_edits(model, _rebuild(text, weights).model)
     except ValueError as error:
         raise ValueError(f"{path} was not written, as it would not load as the same model: {error}") from error
     tensors = weights | {_TRAINING + name: tensor for name, tensor in checkpoint.training_tensors.items()}
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    tensors = {
+        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
+    }  # tied ones too
     write_atomically(Path(path), safetensors.torch.save(tensors, {_KEY: text}))
 
 
-def read_checkpoint(path: str | os.PathLike[str], training_tensors: bool = False) -> Checkpoint:
+def read_checkpoint(
+    path: str | os.PathLike[str], training_tensors: bool = False, model: nn.Module | None = None
+) -> Checkpoint:
     """Gives the model in fp32, on the CPU and in evaluation mode. Runs no code from the file.
 
     Args:
         path: A file, or "neu-det" for the checkpoint that comes with the package.
+        model: A module to load the weights into, where it is. A checkpoint of a user's own module needs one.
     """
     path = locate(path)
     if not path.is_file():
@@ -198,7 +248,7 @@ def read_checkpoint(path: str | os.PathLike[str], training_tensors: bool = False
             if _KEY not in metadata:
                 raise ValueError("it is not a steelblocks checkpoint, as it does not describe its model")
             wanted = [name for name in names if training_tensors or not name.startswith(_TRAINING)]
-            return _rebuild(metadata[_KEY], {name: file.get_tensor(name) for name in wanted})
+            return _rebuild(metadata[_KEY], {name: file.get_tensor(name) for name in wanted}, model)
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a safetensors file ({error})") from error
     except ValueError as error:

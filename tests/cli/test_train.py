@@ -212,3 +212,28 @@ def test_fine_tuning_validates_on_no_image_of_an_earlier_run(tmp_path, finished,
     assert tuned.trained_on > read_checkpoint(finished / "best.safetensors").trained_on
     assert command("train", data, "--out", out, "--resume --device cpu") == 0
     fails("started with unlabelled clean", "train", data, "--out", out, "--resume --unlabelled skip")
+
+
+def test_frames_are_trained_on_in_windows_and_the_checkpoint_knows_their_scale(
+    tmp_path, lively, capsys, fails, no_plots
+):
+    for seed in range(4):
+        frame = np.random.default_rng(seed).integers(20, 60, (128, 2048), np.uint8)
+        put(tmp_path / "data" / ("val" if seed == 3 else "train") / f"{seed}.png", frame)
+        boxes = [("scratch", 1000, 40, 1032, 100)] * (seed % 2)
+        put(tmp_path / "data" / ("val" if seed == 3 else "train") / f"{seed}.xml", voc_text(boxes, (2048, 128)))
+    words, run = ("train", tmp_path / "data", "--weights", lively, "--epochs 1 --device cpu --out"), tmp_path / "run"
+    assert command(*words, run) == 0
+    assert "windows at the scale 0.5, 256×64 pixels" in capsys.readouterr().err
+    checkpoint = read_checkpoint(run / "best.safetensors")
+    assert (checkpoint.scale_for(2048, 128), checkpoint.scale_for(256, 256), len(checkpoint.thresholds)) == (
+        0.5,
+        0.5,
+        1,
+    )
+    assert command(*words, run, "--resume") == 0
+    put(run / "run.json", (run / "run.json").read_text().replace('"image_scale": 0.5', '"image_scale": 0.25'))
+    fails("has image_scale 0.25", *words, run, "--resume")
+    assert command(*words, tmp_path / "fitted", "--image-size 64") == 0
+    assert "1 of the boxes shrink to under 4 pixels" in capsys.readouterr().err
+    assert read_checkpoint(tmp_path / "fitted" / "best.safetensors").scale_for(2048, 128) is None

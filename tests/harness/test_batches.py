@@ -30,7 +30,7 @@ def test_boxes_follow_their_marks(tiles, dtype):
     errors = []
     recipe = Recipe(image_size=128, brightness=0, flip_vertical=0.5, transpose=0.5)
     for seed in range(40):
-        result, moved = augment([(image, boxes)] * tiles, recipe, np.random.default_rng(seed))
+        result, moved = augment([(image, boxes)] * tiles, (128, 128), recipe, np.random.default_rng(seed))
         for x1, y1, x2, y2, _ in moved:
             left, top = max(0, int(x1) - 3), max(0, int(y1) - 3)
             rows, columns = np.nonzero(result[top : int(y2) + 3, left : int(x2) + 3] > white / 2)
@@ -49,7 +49,7 @@ def test_thin_boxes_survive(shrink):
     boxes = np.array([[-2, -300, 2, 300, 0], [-25, -1, 25, 1, 1]], np.float32)
     boxes[:, :4] = boxes[:, :4] * shrink + 320
     for seed in range(20):
-        _, kept = augment([(np.zeros((640, 640), np.uint8), boxes)], Recipe(), np.random.default_rng(seed))
+        _, kept = augment([(np.zeros((640, 640), np.uint8), boxes)], (640, 640), Recipe(), np.random.default_rng(seed))
         assert kept[:, 4].tolist() == [0, 1]
 
 

@@ -86,6 +86,18 @@ def test_started_statistics_make_evaluation_agree_with_training():
     images = to_input(given.pixels, 3, cpu)
     torch.testing.assert_close(model.eval()(images), model.train()(images), rtol=0.01, atol=1e-4)
     assert model.levels[0][2].momentum == 0.1
+    trained = model.levels[0][2].running_var.clone()
+    start_statistics(model, batch(), cpu)
+    assert torch.equal(model.levels[0][2].running_var, trained)
+
+
+def test_averaging_over_all_the_steps_gives_their_mean():
+    learner = Learner(Tiny(), Recipe(step_images=1, averaging=1), 100, Processes(torch.device("cpu")))
+    weights = [learner.model.levels[0][1].weight.clone()]
+    for number in range(300, 304):
+        learner.learn(number, batch())
+        weights.append(learner.model.levels[0][1].weight.clone())
+    torch.testing.assert_close(learner.average.levels[0][1].weight, torch.stack(weights).mean(0))
 
 
 def test_a_step_reads_no_value():

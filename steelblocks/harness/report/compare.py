@@ -11,7 +11,7 @@ import torch
 from scipy import stats
 
 from steelblocks.harness.training.run_folder import RunFolder
-from steelblocks.models import create_model
+from steelblocks.models import create_model, list_models
 
 COMPARED = ("map50", "map50_95")
 
@@ -53,12 +53,12 @@ def _names(records: list[dict[str, Any]]) -> list[str]:
     with torch.device("meta"):
         usual = {
             name: create_model(name, len(records[0]["classes"])).config
-            for name in {r["model"]["name"] for r in records}
+            for name in {r["model"]["name"] for r in records} & {*list_models()}
         }
     names = []
     for record, recipe in zip(records, recipes, strict=True):
         model = record["model"]
-        changes = {key: value for key, value in model.items() if value != usual[model["name"]][key]}
+        changes = {key: value for key, value in model.items() if value != usual.get(model["name"], model).get(key)}
         changes |= {key: recipe[key] for key in varied}
         names.append(" ".join([model["name"], *(f"{key}={value}" for key, value in changes.items())]))
     return names

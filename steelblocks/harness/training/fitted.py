@@ -10,7 +10,7 @@ import torch
 
 from steelblocks.harness.data import Sample
 from steelblocks.harness.data.decoder import read_picture
-from steelblocks.harness.data.images import fit
+from steelblocks.harness.data.images import rescale
 from steelblocks.harness.training.augment import Labelled
 
 CACHE_BYTES = 2**31
@@ -24,10 +24,13 @@ def _views(memory: Any, layouts: Sequence[tuple[tuple[int, ...], np.dtype]]) -> 
 
 
 class FittedImages:
-    """Samples' images at the model's size. The first 2 GiB of them are kept in memory, and the rest are read again."""
+    """Samples' images, resized by `scale` or else to a long side of `size`.
 
-    def __init__(self, samples: Sequence[Sample], size: int, channels: int, pixel_max: int) -> None:
-        self.samples, self.fitting = samples, (size, channels, pixel_max)
+    The first 2 GiB of them are kept in memory, and the rest are read again.
+    """
+
+    def __init__(self, samples: Sequence[Sample], size: int, channels: int, pixel_max: int, scale: float = 0) -> None:
+        self.samples, self.fitting, self.scale = samples, (size, channels, pixel_max), scale
         self.kept: list[np.ndarray] = []
         self._shared: Any = None
         self._layouts: list[tuple[tuple[int, ...], np.dtype]] = []
@@ -44,7 +47,8 @@ class FittedImages:
             picture = read_picture(sample.path)
         except ValueError as error:
             raise ValueError(f"{sample.path}: {error}") from error
-        return fit(picture.pixels, size, channels, picture.white_level(pixel_max))
+        scale = self.scale or size / max(picture.pixels.shape[:2])
+        return rescale(picture.pixels, scale, channels, picture.white_level(pixel_max))
 
     def share(self) -> None:
         """Moves the kept images to shared memory. A worker that is not forked is then sent only their shapes."""

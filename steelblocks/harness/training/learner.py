@@ -12,14 +12,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from steelblocks._torch import lerp_each, zero_each
+from steelblocks.harness.checkpoint import channels_of
 from steelblocks.harness.data.images import to_input
+from steelblocks.harness.scaling import Size
 from steelblocks.harness.training.batches import Batch
 from steelblocks.harness.training.graphs import HalfPrecision
 from steelblocks.harness.training.loss import detection_loss
 from steelblocks.harness.training.optimizers import MOMENTUM, STATE_KEYS, make_optimizer
 from steelblocks.harness.training.processes import Processes
 from steelblocks.harness.training.recipe import Recipe, check_number
-from steelblocks.models import Detector
+from steelblocks.nn.lwga import LWGA
 
 
 def schedule(recipe: Recipe, number: int, per_epoch: int) -> tuple[float, float, int]:
@@ -36,41 +38,54 @@ def _floats(model: nn.Module) -> list[Tensor]:
     return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
 
 
-def _padded(model: Detector, images: Tensor) -> Tensor:
+def _padded(model: nn.Module, images: Tensor) -> Tensor:
     """LWGA pools a small image down to one value, which BatchNorm refuses. A copy beside it changes no statistic."""
-    alone = len(images) == 1 and images.shape[2] < 128 and model.config["lwga"]
+    alone = len(images) == 1 and max(images.shape[2:]) < 128 and any(isinstance(m, LWGA) for m in model.modules())
     return torch.cat([images, images]) if alone else images
 
 
 @torch.no_grad()
-def start_statistics(model: Detector, batch: Batch, device: torch.device) -> None:
-    """Sets BatchNorm's running statistics to one batch's.
+def start_statistics(model: nn.Module, batch: Batch, device: torch.device) -> None:
+    """Sets the running statistics of each BatchNorm that has never run to one batch's. The others keep theirs.
 
     They start at variance 1, a thousand times what steel gives some layers, and would need hundreds of batches to
     forget it. Until then, validation scores and checkpoints would be wrong, however well the model had learnt.
     """
     momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, nn.BatchNorm2d)}
     for norm in momenta:
-        norm.momentum = 1.0
-    model.to(device).train()(_padded(model, to_input(batch.pixels, model.in_channels, device)))
+        norm.momentum = 0.0 if norm.num_batches_tracked else 1.0
+    model.to(device).train()
+    model(_padded(model, to_input(batch.pixels, channels_of(model), device)))
     for norm, momentum in momenta.items():
         norm.momentum = momentum
 
 
 class Learner:
-    """Trains `model` in place. `average` is the model to validate and to keep."""
+    """Trains `model` in place. `average` is the model to validate and to keep.
+
+    Args:
+        size: Of the batches' pictures, if they are not the recipe's square.
+    """
 
     def __init__(
-        self, model: Detector, recipe: Recipe, per_epoch: int, processes: Processes, cuda_graphs: bool = True
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        per_epoch: int,
+        processes: Processes,
+        cuda_graphs: bool = True,
+        size: Size | None = None,
     ) -> None:
         self.recipe, self.per_epoch, self.processes = recipe, per_epoch, processes
         device, on_gpu = processes.device, processes.device.type == "cuda"
         if on_gpu and recipe.precision != "fp32":
             raise ValueError(f"precision {recipe.precision} is for the CPU; a GPU trains under fp16 autocast")
-        self.model = model.to(device).train()
+        self.model = model.to(device)
+        model.train()  # not chained: some models' `train` returns nothing
         if on_gpu:
             self.model.to(memory_format=torch.channels_last)
-        self.average = copy.deepcopy(model).eval().requires_grad_(False)
+        self.average = copy.deepcopy(model).requires_grad_(False)
+        self.average.eval()
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.gradients = [torch.zeros_like(p) for p in self.parameters.values()]
         for parameter, gradient in zip(self.parameters.values(), self.gradients, strict=True):
@@ -82,8 +97,9 @@ class Learner:
         self.forward: nn.Module = model
         if on_gpu:
             share = len(range(processes.rank, recipe.batch_size, processes.count))
-            blank = torch.zeros(share, recipe.image_size, recipe.image_size, 1, dtype=torch.uint8)
-            example = _padded(model, to_input(blank, model.in_channels, device))
+            width, height = size or (recipe.image_size, recipe.image_size)
+            blank = torch.zeros(share, height, width, 1, dtype=torch.uint8)
+            example = _padded(model, to_input(blank, channels_of(model), device))
             self.forward = HalfPrecision(model, example if cuda_graphs else None)
         if processes.count > 1:
             self.forward = DistributedDataParallel(self.forward, broadcast_buffers=False)
@@ -91,7 +107,7 @@ class Learner:
     def learn(self, number: int, batch: Batch) -> Tensor:
         """Takes a run's `number`-th batch. Gives this process's share of the loss terms."""
         device = self.processes.device
-        images = _padded(self.model, to_input(batch.pixels, self.model.in_channels, device))
+        images = _padded(self.model, to_input(batch.pixels, channels_of(self.model), device))
         with torch.autocast("cpu", torch.bfloat16, enabled=self.recipe.precision == "bf16"):
             maps = self.forward(images)
         if len(images) > len(batch.pixels):
@@ -119,7 +135,8 @@ class Learner:
         torch.autograd.graph.increment_version(self.parameters.values())
         zero_each(self.gradients)
         self.steps, self.pending = self.steps + 1, 0
-        lerp_each(*self.tracked, 1 - 0.9999 * (1 - math.exp(-self.steps / 2000)))
+        newest = 1 - 0.9999 * (1 - math.exp(-self.steps / 2000))
+        lerp_each(*self.tracked, min(newest, 1 / (1 + self.recipe.averaging * self.steps)))
 
     def is_finite(self) -> bool:
         return bool(torch.stack([tensor.isfinite().all() for tensor in self.tracked[1]]).all())

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as distributed
 from torch import Tensor
+from torch.backends import cudnn
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -34,6 +36,13 @@ class Processes:
     rank: int = 0
     count: int = 1
 
+    def seed(self, *numbers: int) -> None:
+        """Seeds torch for the CPU and this device, and differently in each process."""
+        seed = int(np.random.default_rng([*numbers, self.rank]).integers(2**32))
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
     def add_up(self, value: Tensor) -> Tensor:
         if self.count > 1:
             distributed.all_reduce(value)
@@ -52,7 +61,24 @@ def join_processes(device: torch.device) -> Iterator[Processes]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield Processes(device)
         return
-    # The others wait while rank 0 validates, which takes a while on a large set.
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+    if is_ours := not distributed.is_initialized():
+        # The others wait while rank 0 validates, which takes a while on a large set.
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
     yield Processes(device, distributed.get_rank(), distributed.get_world_size())
-    distributed.destroy_process_group()
+    if is_ours:
+        distributed.destroy_process_group()
+
+
+@contextmanager
+def set_for_training(name: str | None) -> Iterator[torch.device]:
+    """Gives `choose_device`'s, with torch set for a run. Its settings and generators are then put back."""
+    current, benchmark = torch.cuda.current_device() if torch.cuda.is_initialized() else 0, cudnn.benchmark
+    device = choose_device(name)
+    try:
+        cudnn.benchmark = True
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
+            yield device
+    finally:
+        cudnn.benchmark = benchmark
+        if device.type == "cuda":
+            torch.cuda.set_device(current)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from steelblocks.harness.scaling import MAX_SCALE, MIN_SCALE
+
 NMS_IOU = 0.7
 MAX_IMAGE_SIZE = 8192
 
@@ -28,7 +30,10 @@ def _setting(default: Any, help: str, least: float = 0, most: float = 10**9, cho
 class Recipe:
     epochs: int = _setting(300, "passes over the training images", 1)
     image_size: int = _setting(
-        640, "side of the square that images are fitted into; a multiple of 32", 64, MAX_IMAGE_SIZE
+        640, "side of the square that images are fitted into, or of a window; a multiple of 32", 64, MAX_IMAGE_SIZE
+    )
+    image_scale: float = _setting(
+        0.0, "resize frames by this and train on windows of them; 0 fits each whole", 0, MAX_SCALE
     )
     batch_size: int = _setting(32, "images in a batch, over all processes", 1)
     seed: int = _setting(0, "of the first weights, the order of the images and the augmentation", 0, 2**32 - 1)
@@ -38,6 +43,7 @@ class Recipe:
     schedule: str = _setting("cosine", "how the rate falls to a hundredth", choices=("cosine", "linear"))
     warmup_epochs: int = _setting(3, "epochs in which the rate rises from 0")
     step_images: int = _setting(64, "gradients are summed over about this many images for each step", 1)
+    averaging: float = _setting(0.0, "the moving average of the weights spans at least this share of the steps", 0, 1)
     precision: str = _setting(
         "fp32", "of a CPU's forward and backward passes; a GPU's are in fp16", choices=("fp32", "bf16")
     )
@@ -65,3 +71,4 @@ class Recipe:
             elif value not in choices:
                 raise ValueError(f"{setting.name} must be one of {', '.join(choices)}, got {value!r}")
         check_image_size(self.image_size)
+        check_number("image_scale, unless it is 0,", self.image_scale or 1, float, MIN_SCALE, MAX_SCALE)

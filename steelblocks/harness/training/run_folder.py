@@ -1,5 +1,6 @@
 """A run's folder: its files, and the rules that keep one run from overwriting another."""
 
+import copy
 import csv
 import io
 import itertools
@@ -15,9 +16,10 @@ import cv2
 import filelock
 import numpy as np
 import torch
+from torch import nn
 
 from steelblocks import __version__
-from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint
+from steelblocks.harness.checkpoint import OWN, Checkpoint, read_checkpoint
 from steelblocks.harness.data import Dataset
 from steelblocks.harness.files import write_atomically, write_json
 from steelblocks.harness.training.loss import TERMS
@@ -41,8 +43,10 @@ def _is_row(row: Any, epoch: int, last: bool) -> bool:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """`module` is the user's own, if the run trains one."""
+
+    def __init__(self, path: Path, module: nn.Module | None = None) -> None:
+        self.path, self.module = path, module
         self.record, self.metrics = path / "run.json", path / "metrics.json"
         self.best, self.last = path / "best.safetensors", path / "last.safetensors"
 
@@ -75,13 +79,11 @@ class RunFolder:
                 if not isinstance(content[key], kind):
                     raise ValueError(f"its {key} cannot be {content[key]!r}")
             if file == self.record:  # a setting that the run's release did not have was at its default
-                content["recipe"], content["model"] = (
-                    asdict(Recipe(**content["recipe"])),
-                    model_config(**content["model"]),
-                )
+                content["recipe"], model = asdict(Recipe(**content["recipe"])), content["model"]
+                content["model"] = model if model.get(OWN) and "name" in model else model_config(**model)
                 if content.get("white_level") is not None:
                     check_number("white_level", content["white_level"], int, 256, 65535)
-                if len(content["classes"]) != content["model"]["num_classes"]:
+                if len(content["classes"]) != content["model"].get("num_classes"):
                     raise ValueError("its class names do not fit its model")
             else:
                 for checkpoint, score in itertools.product(kinds, _SCORES):
@@ -90,11 +92,17 @@ class RunFolder:
             raise ValueError(f"cannot use {file}: {error!s:.300}") from error
         return content
 
+    def read_checkpoint(self, file: Path, training_tensors: bool = False) -> Checkpoint:
+        """With a model on the CPU, which is not the run's."""
+        return read_checkpoint(
+            file, training_tensors, None if self.module is None else copy.deepcopy(self.module).cpu()
+        )
+
     def read_history(self, file: Path, checkpoint: Checkpoint | None = None) -> list[dict[str, float]]:
         """The epochs that led to one of the run's checkpoints; none if there is no such file."""
         if not file.exists():
             return []
-        history = (checkpoint or read_checkpoint(file)).training.get("history")
+        history = (checkpoint or self.read_checkpoint(file)).training.get("history")
         rows = history if isinstance(history, list) else []
         if not rows or not all(_is_row(row, epoch, epoch == len(rows)) for epoch, row in enumerate(rows, 1)):
             raise ValueError(f"{file} does not hold the history of a run")

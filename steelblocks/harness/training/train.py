@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from steelblocks import backends
 from steelblocks.harness.calibrate import calibrated
-from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from steelblocks.harness.checkpoint import OWN, Checkpoint, read_checkpoint, write_checkpoint
 from steelblocks.harness.data import Dataset, read_dataset
 from steelblocks.harness.data.seen import hold_out, keys_and_likenesses, trained_on
 from steelblocks.harness.evaluate import detect_all
@@ -21,46 +22,76 @@ from steelblocks.harness.files import write_json
 from steelblocks.harness.metrics import SCORES, confusion_matrix, measure
 from steelblocks.harness.report import console
 from steelblocks.harness.report.plots import plot_history, plot_scores
+from steelblocks.harness.thresholds import choose_thresholds
 from steelblocks.harness.training.batches import Batch, TrainingBatches
 from steelblocks.harness.training.fitted import FittedImages
 from steelblocks.harness.training.learner import Learner, schedule, start_statistics
 from steelblocks.harness.training.loss import TERMS
-from steelblocks.harness.training.processes import Processes
-from steelblocks.harness.training.recipe import Recipe
+from steelblocks.harness.training.own_model import check_model
+from steelblocks.harness.training.processes import Processes, join_processes, set_for_training
+from steelblocks.harness.training.recipe import Recipe, check_number
 from steelblocks.harness.training.run_folder import INPUTS, RunFolder, describe_environment
+from steelblocks.harness.training.sizing import TINY_BOX, count_tiny_boxes, suit_to
 from steelblocks.harness.training.start import (
     RECIPE_KEYS,
+    chosen_settings,
     first_checkpoint,
     images_for_statistics,
     inherited_settings,
     last_checkpoint,
     recorded_settings,
 )
-from steelblocks.models import Detector
+from steelblocks.harness.training.windows import picture_size
+
+
+class _Running(NamedTuple):
+    """What may differ from one start of a run to the next."""
+
+    workers: int | None
+    cuda_graphs: bool
+    on_epoch: Callable[[dict[str, float]], object]
 
 
 def train(
+    model: str | nn.Module | None,
     data: Path,
     out: Path,
-    settings: Mapping[str, Any],
-    processes: Processes,
+    *,
     resume: bool = False,
+    device: str | torch.device | None = None,
     workers: int | None = None,
     cuda_graphs: bool = True,
+    on_epoch: Callable[[dict[str, float]], object] | None = None,
+    **options: Any,
 ) -> dict[str, Any] | None:
-    """Gives what it wrote to metrics.json, on rank 0.
+    """What `steelblocks.train` and the command both call."""
+    check_number("workers", workers or 0, int, 0, 256)
+    if not (on_epoch is None or callable(on_epoch)):
+        raise TypeError(f"on_epoch must be a function, got {on_epoch!r:.80}")
+    chosen, running = chosen_settings(model, options), _Running(workers, cuda_graphs, on_epoch or (lambda row: None))
+    folder = RunFolder(out, model if isinstance(model, nn.Module) else None)
+    with set_for_training(None if device is None else str(device)) as place, join_processes(place) as processes:
+        results = _train(data, folder, chosen, processes, resume, running)
+    if folder.module is not None and results:
+        folder.module.zero_grad()
+        read_checkpoint(folder.best, model=folder.module)
+    return results
 
-    Args:
-        settings: Those that the user chose, of: `Recipe`'s fields, `create_model`'s arguments, and `INPUTS`.
-    """
-    folder, leading = RunFolder(out), processes.rank == 0
+
+def _train(
+    data: Path, folder: RunFolder, chosen: Mapping[str, Any], processes: Processes, resume: bool, running: _Running
+) -> dict[str, Any] | None:
+    out, module, leading = folder.path, folder.module, processes.rank == 0
     record = processes.from_first(folder.read(folder.record) if resume and leading else None)
-    if record:
-        settings = recorded_settings(record, settings)
-    elif leading:
+    if not record and leading:
         folder.refuse_if_used()
+    if record and record["model"].get(OWN) and module is None:
+        raise ValueError(
+            f"{out} trains a {record['model']['name']} of your own; resume it from Python, with that module"
+        )
+    settings = recorded_settings(record, chosen) if record else chosen
     continuing = processes.from_first(resume and folder.last.exists())
-    source = read_checkpoint(settings["weights"]) if settings.get("weights") and not continuing else None
+    source = read_checkpoint(settings["weights"], model=module) if settings.get("weights") and not continuing else None
     settings = inherited_settings(source, settings) if source else settings
     recipe = Recipe(**{key: settings[key] for key in RECIPE_KEYS if key in settings})
     if recipe.batch_size < processes.count:
@@ -84,13 +115,18 @@ def train(
         if not any(len(sample.labels) for sample in dataset.split(split)):
             raise ValueError(f"the {split} split has no boxes")
 
-    start = last or first_checkpoint(dataset, settings, recipe, source)
+    if not record:
+        known_scale = source.scale if source and {*source.classes} & {*dataset.classes} else None
+        recipe = suit_to(dataset.splits["train"], recipe, chosen, processes.count, known_scale or 0)
+    if module is not None:
+        check_model(module, dataset.classes, picture_size(dataset.splits["train"], recipe), processes.device)
+    start = last or first_checkpoint(dataset, settings, recipe, source, module)
     start.trained_on = seen | keys_and_likenesses(dataset)
     record = record or {
         "data": os.path.abspath(data),
         "split": fingerprint,
         "classes": dataset.classes,
-        "model": start.model.config,
+        "model": start.config,
         **{key: settings.get(key, default) for key, default in INPUTS.items()},
         "recipe": asdict(recipe),
         "environments": [],
@@ -104,7 +140,7 @@ def train(
             run.write_record()
             folder.write_split(dataset)
         if not run.is_over():
-            run.train(not (continuing or source), workers, cuda_graphs)
+            run.train(not (continuing or source), running)
         if not leading:
             return None
         results = run.report()
@@ -134,8 +170,6 @@ class _Run:
         if self.history and not self.is_over() and "learner" not in start.training:
             ended = f"the run ended at epoch {len(self.history)}, and kept no optimiser state"
             raise ValueError(f"{ended}; {self.way_on(folder.last)}")
-        self.fitting = (recipe.image_size, start.model.in_channels, start.pixel_max)
-        self.validation = FittedImages(dataset.splits["val"] if processes.rank == 0 else [], *self.fitting)
 
     @staticmethod
     def way_on(file: Path) -> str:
@@ -149,16 +183,16 @@ class _Run:
         done = len(self.history)
         return done > 0 and (done >= self.recipe.epochs or 0 < self.recipe.patience <= done - self.best_epoch())
 
-    def train(self, from_scratch: bool, workers: int | None, cuda_graphs: bool) -> None:
+    def train(self, from_scratch: bool, running: _Running) -> None:
         recipe, processes, on_gpu = self.recipe, self.processes, self.processes.device.type == "cuda"
-        images = FittedImages(self.dataset.splits["train"], *self.fitting)
+        fitting = recipe.image_size, self.start.in_channels, self.start.pixel_max, recipe.image_scale
+        images = FittedImages(self.dataset.splits["train"], *fitting)
         batches = TrainingBatches(images, recipe, processes.rank, processes.count)
-        torch.backends.cudnn.benchmark = True
         if from_scratch:
             sample = replace(recipe, batch_size=max(recipe.batch_size, images_for_statistics(recipe) * processes.count))
             first = TrainingBatches(images, sample, processes.rank, processes.count)[0]
             start_statistics(self.start.model, first, processes.device)
-        learner = Learner(self.start.model, recipe, batches.per_epoch, processes, cuda_graphs)
+        learner = Learner(self.start.model, recipe, batches.per_epoch, processes, running.cuda_graphs, batches.size)
         if self.history:
             try:
                 learner.restore(self.start.training["learner"], self.start.training_tensors)
@@ -167,31 +201,43 @@ class _Run:
                     f"cannot resume from {self.folder.last}: {type(error).__name__}: {error!s:.300}"
                 ) from error
             self.start.training_tensors.clear()
-        if workers is None:
+        if (workers := running.workers) is None:
             cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
             workers = min(12, cores - 1) if on_gpu and cores else torch.get_num_threads() // 4
         if processes.rank == 0:
-            counts = f"{len(images)} images, validating on {len(self.validation)}"
-            console.say(f"training {self.start.model.config['name']} on {processes.device}: {counts}")
-        stream = batches.stream(len(self.history), workers, on_gpu)
-        while not self.is_over():
-            rows, end = [], min(len(self.history) + recipe.validate_every, recipe.epochs)
-            for epoch in range(len(self.history), end):
-                began = time.perf_counter()
-                losses = self._train_epoch(epoch, learner, batches, stream)
-                scores = self._validate(learner.average) if epoch + 1 == end and processes.rank == 0 else {}
-                rate = schedule(recipe, (epoch + 1) * batches.per_epoch - 1, batches.per_epoch)[0]
-                seconds = time.perf_counter() - began
-                rows.append({"epoch": epoch + 1, **losses, **scores, "learning_rate": rate, "seconds": seconds})
-            self.history = processes.from_first(self.history + rows)
-            if processes.rank == 0:
-                self._save(learner)
+            self._announce(batches)
+        with contextlib.closing(batches.stream(len(self.history), workers, on_gpu)) as stream:
+            while not self.is_over():
+                rows, end = [], min(len(self.history) + recipe.validate_every, recipe.epochs)
+                for epoch in range(len(self.history), end):
+                    began = time.perf_counter()
+                    losses = self._train_epoch(epoch, learner, batches, stream)
+                    scores = self._validate(learner.average) if epoch + 1 == end and processes.rank == 0 else {}
+                    rate = schedule(recipe, (epoch + 1) * batches.per_epoch - 1, batches.per_epoch)[0]
+                    seconds = time.perf_counter() - began
+                    rows.append({"epoch": epoch + 1, **losses, **scores, "learning_rate": rate, "seconds": seconds})
+                self.history = processes.from_first(self.history + rows)
+                if processes.rank == 0:
+                    self._save(learner)
+                    for row in rows:
+                        running.on_epoch(dict(row))
+
+    def _announce(self, batches: TrainingBatches) -> None:
+        recipe, samples, (width, height) = self.recipe, self.dataset.splits["train"], batches.size
+        counts = f"{len(samples)} images, validating on {len(self.dataset.splits['val'])}"
+        console.say(f"training {self.start.config['name']} on {self.processes.device}: {counts}")
+        shown = f"windows at the scale {recipe.image_scale:g}," if recipe.image_scale else "images fitted into"
+        pace = f"{recipe.batch_size} to a batch and about {max(recipe.batch_size, recipe.step_images)} to a step"
+        console.say(f"an epoch has {len(batches.slots)} {shown} {width}×{height} pixels, {pace}")
+        if tiny := count_tiny_boxes(samples, recipe):
+            console.say(f"warning: {tiny} of the boxes shrink to under {TINY_BOX} pixels; set a larger --image-scale")
 
     def _train_epoch(
         self, epoch: int, learner: Learner, batches: TrainingBatches, stream: Iterator[Batch]
     ) -> dict[str, float]:
         """Gives the mean losses. A GPU's are looked at only here, at the end, so that no step waits for one."""
         first, alone_on_cpu = epoch * batches.per_epoch, self.processes == Processes(torch.device("cpu"))
+        self.processes.seed(self.recipe.seed, epoch)
         steps = []
         with console.progress_bar(self.processes.rank == 0) as bar:
             numbers = range(first, first + batches.per_epoch)
@@ -210,13 +256,16 @@ class _Run:
             raise FloatingPointError(f"epoch {epoch + 1}: the weights or statistics are no longer finite; {advice}")
         return {f"{term}_loss": mean for term, mean in zip(TERMS, losses.mean(0).tolist(), strict=True)}
 
-    def _validate(self, model: Detector) -> dict[str, float]:
+    def _validate(self, model: nn.Module) -> dict[str, float]:
+        """Gives the scores, and leaves in `start` the thresholds that suit this model."""
+        samples, classes, self.start.thresholds = self.dataset.splits["val"], self.dataset.classes, None
         try:
-            found = detect_all(replace(self.start, model=model), self.validation.samples, self.processes.device)
+            found = detect_all(replace(self.start, model=model), samples, self.processes.device)
         except FloatingPointError:  # early in a run, BatchNorm's running statistics lag behind the weights
             console.say("warning: the model's output overflows in validation, so this epoch scores 0")
             return dict.fromkeys(SCORES, 0.0)
-        summary = measure(self.validation.samples, found, self.dataset.classes).summary
+        self.start.thresholds = choose_thresholds(samples, found, len(classes))
+        summary = measure(samples, found, classes).summary
         return {key: summary[key] for key in SCORES}
 
     def _keep_if_best(self, checkpoint: Checkpoint) -> None:
@@ -245,7 +294,7 @@ class _Run:
         """Once, for the weights that the run ends with. One that is killed before this gets them when it is resumed."""
         latest = None
         for file in (self.folder.last, self.folder.best):
-            checkpoint = read_checkpoint(file, training_tensors=True)
+            checkpoint = self.folder.read_checkpoint(file, training_tensors=True)
             if not checkpoint.has_ranges():
                 checkpoint.ranges = latest  # which fit if the best epoch is the last
                 try:
@@ -258,13 +307,14 @@ class _Run:
 
     def report(self) -> dict[str, Any]:
         """Scores both checkpoints as `eval` would, and draws the best one's pictures."""
-        folder, samples, classes, results = self.folder, self.validation.samples, self.dataset.classes, {}
+        folder, samples, classes, results = self.folder, self.dataset.splits["val"], self.dataset.classes, {}
         if not self.best:
             self._keep_if_best(self.start)
         for name, row, file in (("last", self.history[-1], folder.last), ("best", self.best, folder.best)):
             if name == "last" or row != self.history[-1]:
-                found = detect_all(read_checkpoint(file), samples, self.processes.device)
-                metrics = measure(samples, found, classes)
+                checkpoint = folder.read_checkpoint(file)
+                found = detect_all(checkpoint, samples, self.processes.device)
+                metrics = measure(samples, found, classes, checkpoint.thresholds_or())
             results[name] = {"epoch": row["epoch"], **metrics.summary}
         write_json(folder.metrics, results)
         self.write_record()
