@@ -4,7 +4,7 @@ That makes a resumed run, and a run over any number of processes or workers, see
 """
 
 import multiprocessing
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -79,6 +79,11 @@ class TrainingBatches(Dataset):
         positions = np.repeat(np.arange(len(pictures), dtype=np.float32), [len(rows) for _, rows in pictures])
         pixels = stack([image for image, _ in pictures])
         return Batch(pixels, torch.from_numpy(np.column_stack([boxes, positions])), len(indices))
+
+    def some(self, pictures: int) -> Iterator[Batch]:
+        """The last epoch's first whole batches, which have up to this many pictures, or one batch."""
+        first = (self.recipe.epochs - 1) * self.per_epoch
+        return (self[first + n] for n in range(max(1, min(pictures, len(self.slots)) // self.recipe.batch_size)))
 
     def stream(self, first_epoch: int, workers: int, pinned: bool) -> Generator[Batch, None, None]:
         """Every batch to the end of the run, so that workers prepare the next epoch during validation."""

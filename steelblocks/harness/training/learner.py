@@ -5,6 +5,7 @@ No step reads a value from the device, but Muon's, which asks whether the gradie
 
 import copy
 import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -45,19 +46,27 @@ def _padded(model: nn.Module, images: Tensor) -> Tensor:
 
 
 @torch.no_grad()
+def _measure_statistics(
+    model: nn.Module, batches: Iterable[Batch], device: torch.device, kept: Callable[[nn.BatchNorm2d], Any]
+) -> None:
+    """Sets each BatchNorm's running statistics to the mean of the batches', unless they are to be `kept`."""
+    momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, nn.BatchNorm2d)}
+    model.to(device).train()
+    for count, batch in enumerate(batches, 1):
+        for norm in momenta:
+            norm.momentum = 0.0 if kept(norm) else 1 / count
+        model(_padded(model, to_input(batch.pixels, channels_of(model), device)))
+    for norm, momentum in momenta.items():
+        norm.momentum = momentum
+
+
 def start_statistics(model: nn.Module, batch: Batch, device: torch.device) -> None:
-    """Sets the running statistics of each BatchNorm that has never run to one batch's. The others keep theirs.
+    """Sets the running statistics of each BatchNorm that has never run to one batch's.
 
     They start at variance 1, a thousand times what steel gives some layers, and would need hundreds of batches to
     forget it. Until then, validation scores and checkpoints would be wrong, however well the model had learnt.
     """
-    momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, nn.BatchNorm2d)}
-    for norm in momenta:
-        norm.momentum = 0.0 if norm.num_batches_tracked else 1.0
-    model.to(device).train()
-    model(_padded(model, to_input(batch.pixels, channels_of(model), device)))
-    for norm, momentum in momenta.items():
-        norm.momentum = momentum
+    _measure_statistics(model, [batch], device, kept=lambda norm: norm.num_batches_tracked)
 
 
 class Learner:
@@ -137,6 +146,11 @@ class Learner:
         self.steps, self.pending = self.steps + 1, 0
         newest = 1 - 0.9999 * (1 - math.exp(-self.steps / 2000))
         lerp_each(*self.tracked, min(newest, 1 / (1 + self.recipe.averaging * self.steps)))
+
+    def settle_average(self, batches: Iterable[Batch]) -> None:
+        """Gives it statistics of its own. While weights move fast, averaged statistics do not fit them."""
+        _measure_statistics(self.average, batches, self.processes.device, kept=lambda norm: False)
+        self.average.eval()
 
     def is_finite(self) -> bool:
         return bool(torch.stack([tensor.isfinite().all() for tensor in self.tracked[1]]).all())

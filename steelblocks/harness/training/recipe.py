@@ -43,7 +43,7 @@ class Recipe:
     schedule: str = _setting("cosine", "how the rate falls to a hundredth", choices=("cosine", "linear"))
     warmup_epochs: int = _setting(3, "epochs in which the rate rises from 0")
     step_images: int = _setting(64, "gradients are summed over about this many images for each step", 1)
-    averaging: float = _setting(0.0, "the moving average of the weights spans at least this share of the steps", 0, 1)
+    averaging: float = _setting(0.0, "average the weights over this share of the steps, and remeasure BatchNorm", 0, 1)
     precision: str = _setting(
         "fp32", "of a CPU's forward and backward passes; a GPU's are in fp16", choices=("fp32", "bf16")
     )

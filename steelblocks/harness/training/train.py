@@ -43,6 +43,8 @@ from steelblocks.harness.training.start import (
 )
 from steelblocks.harness.training.windows import picture_size
 
+STATISTICS_IMAGES = 96
+
 
 class _Running(NamedTuple):
     """What may differ from one start of a run to the next."""
@@ -212,7 +214,7 @@ class _Run:
                 for epoch in range(len(self.history), end):
                     began = time.perf_counter()
                     losses = self._train_epoch(epoch, learner, batches, stream)
-                    scores = self._validate(learner.average) if epoch + 1 == end and processes.rank == 0 else {}
+                    scores = self._validate(learner, batches) if epoch + 1 == end and processes.rank == 0 else {}
                     rate = schedule(recipe, (epoch + 1) * batches.per_epoch - 1, batches.per_epoch)[0]
                     seconds = time.perf_counter() - began
                     rows.append({"epoch": epoch + 1, **losses, **scores, "learning_rate": rate, "seconds": seconds})
@@ -256,11 +258,13 @@ class _Run:
             raise FloatingPointError(f"epoch {epoch + 1}: the weights or statistics are no longer finite; {advice}")
         return {f"{term}_loss": mean for term, mean in zip(TERMS, losses.mean(0).tolist(), strict=True)}
 
-    def _validate(self, model: nn.Module) -> dict[str, float]:
-        """Gives the scores, and leaves in `start` the thresholds that suit this model."""
+    def _validate(self, learner: Learner, batches: TrainingBatches) -> dict[str, float]:
+        """Gives the scores, and leaves in `start` the thresholds that suit the learner's average."""
+        if self.recipe.averaging:
+            learner.settle_average(batches.some(STATISTICS_IMAGES))
         samples, classes, self.start.thresholds = self.dataset.splits["val"], self.dataset.classes, None
         try:
-            found = detect_all(replace(self.start, model=model), samples, self.processes.device)
+            found = detect_all(replace(self.start, model=learner.average), samples, self.processes.device)
         except FloatingPointError:  # early in a run, BatchNorm's running statistics lag behind the weights
             console.say("warning: the model's output overflows in validation, so this epoch scores 0")
             return dict.fromkeys(SCORES, 0.0)
