@@ -40,9 +40,26 @@ class Prepared(NamedTuple):
     bias: Tensor | None
     scale: Tensor | None = None
     use_vnni: bool = False
+    winograd: bool = False
 
 
-def prepare(filters: Filters, in_channels: int, dtype: torch.dtype, encoding: Tensor | None) -> Prepared:
+def suits_winograd(shape: Sequence[int], in_channels: int, size: Sequence[int], window: Window) -> bool:
+    """For a dense layer in bf16 whose result has that shape. Its filters grow by 7/9, which the patches must repay."""
+    images, filters, height, width = shape
+    is_plain = tuple(size) == (3, 3) and window.stride_y * window.stride_x * window.dilation_y * window.dilation_x == 1
+    patches = images * -(-height // 2) * -(-width // 2)
+    return is_plain and min(in_channels, filters) >= 32 and 12 <= patches <= images * height * width // 3
+
+
+def _in_winograd_form(weight: Tensor) -> Tensor:
+    """The 4×4 planes of F(2×2, 3×3)."""
+    transform = weight.new_tensor([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+    return transform @ weight @ transform.T
+
+
+def prepare(
+    filters: Filters, in_channels: int, dtype: torch.dtype, encoding: Tensor | None, winograd: bool = False
+) -> Prepared:
     """For an input in `dtype`, which has zeros up to a whole number of words. A depthwise layer stays in fp32."""
     weight, bias, scale, use_vnni = filters.weight.float(), dense(filters.bias), None, has_vnni()
     if conv.is_depthwise(weight, in_channels):
@@ -52,8 +69,9 @@ def prepare(filters: Filters, in_channels: int, dtype: torch.dtype, encoding: Te
         weight, in_channels = F.pad(weight, (0, 0, 0, 0, 0, padding)), in_channels + padding
     if encoding is not None:
         (weight, bias), scale = quantised(Filters(weight, bias), encoding, 127 if use_vnni else 64)
+    weight = _in_winograd_form(weight) if winograd else weight
     words = conv.as_words(weight, torch.int8 if dtype == torch.uint8 else dtype)
-    return Prepared(conv.in_panels(words, in_channels // weight.shape[1]), bias, scale, use_vnni)
+    return Prepared(conv.in_panels(words, in_channels // weight.shape[1]), bias, scale, use_vnni, winograd)
 
 
 def convert(
@@ -91,14 +109,11 @@ def convolve(
     }
     if window is None:
         native.joined_conv_forward(parts=[*map(pixel_map, parts)], **shared)
+        return result
+    shared |= {"input": pixel_map(parts[0]), "window": Window(*window), "skip_first": skip_first}
+    shared["skip"] = None if skip is None else pixel_map(skip)
+    if layer.winograd:
+        native.winograd_conv_forward(**shared)
     else:
-        native.conv_forward(
-            input=pixel_map(parts[0]),
-            transformed=None,
-            skip=None if skip is None else pixel_map(skip),
-            skip_first=skip_first,
-            window=Window(*window),
-            groups=layer.weight.groups,
-            **shared,
-        )
+        native.conv_forward(transformed=None, groups=layer.weight.groups, **shared)
     return result

@@ -23,6 +23,7 @@ from steelblocks.inference.graph import add_before, aten, become, constants_of, 
 from steelblocks.inference.routes import by_channel, channels_of, is_fp32_map, routes_of
 from steelblocks.ops import max_pool, pool_pyramid
 from steelblocks.ops.quantise import encoding_for
+from steelblocks.ops.window import Window
 
 DTYPES = {"bf16": torch.bfloat16, "int8": torch.uint8}
 MAX_ERROR = 0.03  # of one layer's output in INT8, as a share of its size. Above it, the layer stays in higher precision
@@ -182,8 +183,11 @@ class _Reduction:
         self.formats[node] = made = self._fresh_format(node, self._storage(node))
         formats = given, _Format() if skip is None else self.formats[skip], made
         encodings = [self._constant(format.encoding, node) for format in formats]
-        layer = add_before(node, self.kernels.prepare, named["filters"], channels, given.dtype, encodings[0])
-        options = {"shape": value_of(node).shape, "dtype": made.dtype, "window": window}
+        shape, geometry = value_of(node).shape, named["geometry"]
+        winograd = (dtype, geometry.groups) == (torch.bfloat16, 1)
+        winograd = winograd and self.kernels.suits_winograd(shape, channels, geometry.size, Window(*geometry.window))
+        layer = add_before(node, self.kernels.prepare, named["filters"], channels, given.dtype, encodings[0], winograd)
+        options = {"shape": shape, "dtype": made.dtype, "window": window}
         options |= {"activation": named.get("activation", "none"), "skip_first": named.get("skip_first", False)}
         node.meta.setdefault("layer", "convolution")
         node.meta.setdefault("precision", {torch.uint8: "in INT8", torch.bfloat16: "in bf16"}.get(given.dtype))

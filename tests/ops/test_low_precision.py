@@ -138,6 +138,32 @@ def test_random_layers(dtype, seed):
         assert_right_in_each_format(convolve, conv.reference(values, *exact, groups=groups, **options)[0])
 
 
+@pytest.mark.parametrize(
+    ("shape", "filters", "padding"),
+    [((1, 32, 8, 8), 32, 1), ((3, 38, 21, 27), 70, 1), ((2, 132, 5, 40), 130, 0), ((1, 64, 1, 131), 37, 2)],
+)
+def test_winograd_in_bfloat16(instruction_set, shape, filters, padding):
+    """Small integers survive its transforms, so that it is exact but for the result's own rounding."""
+    if not low_precision.has_products(BF16):
+        pytest.skip("no such products here")
+    x, weight = torch.randint(-8, 9, shape).float(), torch.randint(-3, 4, (filters, shape[1], 3, 3)) / 128
+    options = {"window": (1, 1, padding, padding, 1, 1), "activation": "silu", "skip_first": padding == 1}
+    bias, result_shape = torch.randn(filters), output_shape(shape, weight.shape, options["window"])
+    skip, _, skip_values = stored(torch.randn(result_shape), BF16)
+    layer = low_precision.prepare(Filters(weight, bias), shape[1], BF16, None, winograd=True)
+    codes = stored(x, BF16, shape[1] + -shape[1] % 4)[0]
+
+    def convolve(result_dtype, encoding):
+        formats = {"shape": result_shape, "dtype": result_dtype}
+        return low_precision.convolve([codes], layer, skip, (None, None, encoding), **formats, **options)
+
+    expected = conv.reference(x.double(), weight.double(), bias.double(), skip_values, groups=1, **options)[0]
+    assert_right_in_each_format(convolve, expected)
+    codes[0, 0, 0, 3] = torch.nan
+    reach = F.max_pool2d(F.pad(codes[:, :1].isnan().float(), (padding,) * 4), 3, 1).bool()
+    assert torch.equal(convolve(FP32, None).isnan(), reach.expand(result_shape))
+
+
 def test_joined_parts_each_keep_their_own_encoding(dtype):
     maps = [stored(torch.randn(2, c, 12 // s, 18 // s) * s + 1, dtype) for c, s in ((20, 2), (32, 1), (4, 3))]
     encoding = torch.cat([encoding for _, encoding, _ in maps], 1) if dtype == UINT8 else None

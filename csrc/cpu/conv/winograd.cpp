@@ -3,13 +3,14 @@
 // matrix product. Threads take runs of patches, a cache-sized block at a time.
 //
 // The points are 0, ±5/8, ±3/2 and infinity, which keeps the rounding error to a few times a direct sum's.
+#include "cpu/conv/patches.h"
 #include "cpu/partial_sums.h"
 #include "cpu/pixel_blocks.h"
-#include "cpu/stencil.h"
 
 namespace sb {
 namespace {
 
+using Patches = PatchesOf<4>;
 constexpr int kPlanes = 36, kOctaves = 5;
 constexpr float a = 0.625f, b = 1.5f, aa = a * a, bb = b * b;
 constexpr float kScale0 = 1 / (aa * bb), kScaleA = 1 / (2 * aa * (aa - bb)), kScaleB = 1 / (2 * bb * (bb - aa));
@@ -46,37 +47,6 @@ SB_INLINE void to_filter(const Vec (&r)[6], Vec (&g)[3]) {
   g[2] = r[5] + aa * even_a + bb * even_b;
 }
 
-// Applies a transform along both axes. Elements come from get(index) and go to put(index, value), row-major.
-template <int From, int To, void (*Transform)(const Vec (&)[From], Vec (&)[To]), class Get, class Put>
-SB_INLINE void transform(Get get, Put put) {
-  Vec half[From][To];
-  SB_UNROLLED_FOR (int i = 0; i < From; ++i) {
-    Vec row[From];
-    SB_UNROLLED_FOR (int j = 0; j < From; ++j) row[j] = get(i * From + j);
-    Transform(row, half[i]);
-  }
-  SB_UNROLLED_FOR (int j = 0; j < To; ++j) {
-    Vec column[From], result[To];
-    SB_UNROLLED_FOR (int i = 0; i < From; ++i) column[i] = half[i][j];
-    Transform(column, result);
-    SB_UNROLLED_FOR (int i = 0; i < To; ++i) put(i * To + j, result[i]);
-  }
-}
-
-// The 4×4 patches of an output, numbered through all its images.
-struct Patches {
-  Index across, per_image, count;
-  struct Place {
-    Index image, y, x;
-  };
-
-  Patches(Index images, const Stencil& s)
-      : across(ceil_div<Index>(s.width, 4)),
-        per_image(across * ceil_div<Index>(s.height, 4)),
-        count(images * per_image) {}
-  Place place(Index patch) const { return {patch / per_image, patch % per_image / across * 4, patch % across * 4}; }
-};
-
 // 36 matrices of patches×channels, spaced so that they do not all fall in one cache set.
 struct Planes {
   Index pitch, step;
@@ -96,12 +66,7 @@ void read_patches(const Image<T>& map, const Patches& patches, Range block, Inde
   for (Index patch = block.begin; patch < block.end; ++patch) {
     const auto [image, top, left] = patches.place(patch);
     const T* pixels[Size * Size];
-    const T* const first = map.at(image, top + dy, left + dx);
-    SB_UNROLLED_FOR (int i = 0; i < Size; ++i) {
-      const size_t width = size_t(top + dy + i) < size_t(map.h) ? map.w : 0;
-      SB_UNROLLED_FOR (int j = 0; j < Size; ++j)
-        pixels[i * Size + j] = size_t(left + dx + j) < width ? first + (i * map.w + j) * map.pitch : zeros;
-    }
+    find_pixels<Size>(map, image, top + dy, left + dx, zeros.data(), pixels);
     float* const to = planes.at(0, first_row + patch - block.begin);
     for_vectors(map.c, [&](Index c, Index lanes) SB_LAMBDA {
       transform<Size, 6, Transform>([&](int i) SB_LAMBDA { return load(pixels[i] + c, lanes); },
@@ -159,17 +124,6 @@ bool is_even(const float* magnitudes, Index count, Index octaves) {
   return highest < 0x7f800000 && (!nonzero || highest - sum / nonzero <= octaves << 23);
 }
 
-// The rows of a map that a block of patches reads or writes, and an earlier block did not.
-template <class T>
-void expect(Prefetcher& prefetcher, const Image<T>& map, const Patches& patches, Range block, Index dy) {
-  if (block.begin >= patches.count) return;
-  const auto row_of = [&](Index patch) {
-    const auto place = patches.place(round_up(patch, patches.across));
-    return std::min(map.n * map.h, place.image * map.h + std::max<Index>(0, place.y + dy));
-  };
-  prefetcher.add(map, {row_of(block.begin) * map.w, row_of(block.end) * map.w});
-}
-
 // From one plane of transformed filters to the next. Each is a packed right operand.
 Index filter_step_of(Index in_channels, Index out_channels) {
   return round_up(out_channels, panel_width(out_channels)) * in_channels | kLanes;
@@ -189,8 +143,7 @@ void transform_rows(const Right& weights, Index in_channels, Index out_channels,
 }
 
 bool is_possible(Shape input, const Stencil& s) {
-  return s.taps.size() == 9 && s.reach_y() == 3 && s.reach_x() == 3 &&
-         s.y_stride * s.x_stride * s.y_spacing * s.x_spacing == 1 && input.c >= std::max<Index>(8, 3 * kLanes / 4) &&
+  return is_plain_3x3(s) && input.c >= std::max<Index>(8, 3 * kLanes / 4) &&
          16 * Patches(input.n, s).count <= 2 * input.n * s.height * s.width;
 }
 
@@ -272,8 +225,8 @@ bool convolve_winograd(const Image<T>& input, const Stencil& s, const Right& wei
     for_blocks(mine, size, [&](Range block) {
       read_patches<6, of_input>(input, patches, block, s.taps[0].dy, s.taps[0].dx, inputs);
       Prefetcher upcoming;
-      expect(upcoming, input, patches, {block.end, block.end + size}, 1);
-      expect(upcoming, out, patches, block, 0);
+      upcoming.add(input, patches.fresh_pixels(input, {block.end, block.end + size}, 1));
+      upcoming.add(out, patches.fresh_pixels(out, block, 0));
       for (int plane = 0; plane < kPlanes; ++plane)
         matmul(block.size(), padded(out.c), {inputs.at(plane), inputs.pitch, 1, input.c},
                Right::packed(filters + plane * filter_step, input.c, out.c), {products.at(plane), products.pitch},
@@ -298,8 +251,8 @@ bool winograd_weight_grad(const Image<T>& input, const Stencil& s, const Image<T
       read_patches<6, of_input>(input, patches, block, s.taps[0].dy, s.taps[0].dx, inputs);
       read_patches<4, of_output>(grad, patches, block, 0, 0, grads);
       Prefetcher upcoming;
-      expect(upcoming, input, patches, {block.end, block.end + size}, 1);
-      expect(upcoming, grad, patches, {block.end, block.end + size}, 0);
+      upcoming.add(input, patches.fresh_pixels(input, {block.end, block.end + size}, 1));
+      upcoming.add(grad, patches.fresh_pixels(grad, {block.end, block.end + size}, 0));
       for (int plane = 0; plane < kPlanes; ++plane)
         matmul(input.c, pitch, {inputs.at(plane), 1, inputs.pitch, block.size()},
                Right::row_major(grads.at(plane), pitch, pitch), {sums.of(part) + plane * plane_step, pitch, true},
