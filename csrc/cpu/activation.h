@@ -34,23 +34,44 @@ constexpr float kLog2E = 1.44269504089f;
 SB_INLINE Vec exp(Vec x) { return exp2(x * kLog2E); }
 SB_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp2(x * -kLog2E)); }
 
-// Within 2e-4, which a result of 8 or 16 bits cannot show, in half the instructions. Each stage is done for
-// all the vectors before the next: one vector's chain of instructions is too long for the processor to overlap with
-// enough of those that follow.
+// 2^t, to within 1e-4. Each stage is done for all the vectors before the next: one
+// vector's chain of instructions is too long for the processor to overlap with enough of those that follow.
+template <int N>
+SB_INLINE void rough_exp2s(const Vec (&t)[N], Vec (&e)[N]) {
+  Vec f[N];
+#ifdef __AVX512DQ__
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) f[i] = _mm512_reduce_ps(t[i], _MM_FROUND_TO_NEG_INF);
+#else
+  Vec shifted[N];  // by 1.5·2²³, which leaves the whole part in the low bits
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) f[i] = at_most(at_least(t[i], splat(-100)), splat(128.5f));
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) shifted[i] = (f[i] - 0.5f) + 12582912.0f;
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) f[i] -= shifted[i] - 12582912.0f;
+#endif
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) e[i] = 0.0780245f * f[i] + 0.2260672f;
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) e[i] = e[i] * f[i] + 0.6958335f;
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) e[i] = e[i] * f[i] + 0.9999252f;
+#ifdef __AVX512DQ__
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) e[i] = _mm512_maskz_scalef_ps(0xffff, e[i], t[i]);
+#else
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) e[i] *= Vec((Bits(shifted[i]) << 23) + 0x3f800000u);
+#endif
+}
+
+SB_INLINE Vec rough_inverse(Vec x) {
+#ifdef __AVX512DQ__
+  return _mm512_maskz_rcp14_ps(0xffff, x);
+#else
+  return 1.0f / x;
+#endif
+}
+
+// Within 2e-4, which a result of 8 or 16 bits cannot show, in half the instructions.
 template <int N>
 SB_INLINE void rough_sigmoids(const Vec (&x)[N], Vec (&s)[N]) {
-#ifdef __AVX512DQ__
-  Vec t[N], f[N];
+  Vec t[N];
   SB_UNROLLED_FOR (int i = 0; i < N; ++i) t[i] = x[i] * -kLog2E;
-  SB_UNROLLED_FOR (int i = 0; i < N; ++i) f[i] = _mm512_reduce_ps(t[i], _MM_FROUND_TO_NEG_INF);
-  SB_UNROLLED_FOR (int i = 0; i < N; ++i) s[i] = 0.0780245f * f[i] + 0.2260672f;
-  SB_UNROLLED_FOR (int i = 0; i < N; ++i) s[i] = s[i] * f[i] + 0.6958335f;
-  SB_UNROLLED_FOR (int i = 0; i < N; ++i) s[i] = s[i] * f[i] + 0.9999252f;
-  SB_UNROLLED_FOR (int i = 0; i < N; ++i) s[i] = _mm512_maskz_scalef_ps(0xffff, s[i], t[i]);
-  SB_UNROLLED_FOR (int i = 0; i < N; ++i) s[i] = _mm512_maskz_rcp14_ps(0xffff, s[i] + 1.0f);
-#else
-  SB_UNROLLED_FOR (int i = 0; i < N; ++i) s[i] = sigmoid(x[i]);
-#endif
+  rough_exp2s(t, s);
+  SB_UNROLLED_FOR (int i = 0; i < N; ++i) s[i] = rough_inverse(s[i] + 1.0f);
 }
 
 // The standard normal distribution at x, and exp(-x²/2). The tail is Abramowitz and Stegun's formula 7.1.26.

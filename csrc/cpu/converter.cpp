@@ -9,13 +9,14 @@ using Rows = Vec[kRows];
 
 constexpr int pick_row_by_row(int i) { return i % (kLanes / kRows) * kRows + i / (kLanes / kRows); }
 
-// The first `count` rows, `step` apart. Packing four rows' codes at once saturates them for nothing.
+// The first `count` rows, `step` apart; in 8 bits, of codes that are still to be rounded. Packing four rows' codes at
+// once saturates them for nothing.
 template <class T>
-SB_INLINE void encode_rows(T* to, Index step, Index count, const Rows& x, Index lanes, const Encoding& codes) {
+SB_INLINE void store_rows(T* to, Index step, Index count, const Rows& x, Index lanes) {
 #if defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
   if constexpr (sizeof(T) == 1)
     if (count == kRows && lanes == kLanes) {
-      const auto code = [&](int r) SB_LAMBDA { return at_most(x[r] * codes.inverse_step + codes.zero, splat(255)); };
+      const auto code = [&](int r) SB_LAMBDA { return at_most(x[r], splat(255)); };
 #ifdef __AVX512BW__
       const auto whole = [&](int r) SB_LAMBDA { return _mm512_maskz_cvtps_epi32(0xffff, code(r)); };
       const __m512i mixed =
@@ -33,7 +34,15 @@ SB_INLINE void encode_rows(T* to, Index step, Index count, const Rows& x, Index 
     }
 #endif
   SB_UNROLLED_FOR (int r = 0; r < kRows; ++r)
-    if (r < count) encode(to + r * step, x[r], lanes, codes);
+    if (r < count) encode(to + r * step, x[r], lanes, {splat(1), splat(1), Vec{}});
+}
+
+// SiLU from t = −x·log₂e, as x = t·factor. The epilogue is a fifth of a small model's time, so the factor takes in the
+// division by the result's step too.
+SB_INLINE void silu_factors(const Rows& t, Vec step, Rows& factors) {
+  const Vec unit = step * -kLog2E;
+  rough_exp2s(t, factors);
+  SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) factors[r] = rough_inverse(factors[r] * unit + unit);
 }
 
 // The skip comes in floats, in rows as far apart as the sums'.
@@ -42,11 +51,12 @@ __attribute__((noinline)) void convert_sums(const Converter& c, T* values, const
                                             Index pitch, Range pixels, Range channels) {
   const Index step = c.out.pitch(), count = pixels.size();
   const bool is_integer = c.scale, skip_first = skip && c.skip_first, skip_last = skip && !c.skip_first;
+  constexpr float kGain = kIsRough<A, T> ? -kLog2E : 1;
   for_vectors(channels.size(), [&](Index i, Index lanes) SB_LAMBDA {
     const Index channel = channels.begin + i;
-    const Vec bias = c.bias ? load(c.bias + channel, lanes) : Vec{};
-    const Vec scale = is_integer ? load(c.scale + channel, lanes) : Vec{};
-    const Encoding codes = c.out.encoding(channel, lanes);
+    const Vec bias = c.bias ? load(c.bias + channel, lanes) * kGain : Vec{};
+    const Vec scale = is_integer ? load(c.scale + channel, lanes) * kGain : splat(kGain);
+    const Encoding codes = sizeof(T) == 1 ? c.out.encoding(channel, lanes) : Encoding{splat(1), splat(1), -Vec{}};
     const auto convert = [&](Index first, Index rows) SB_LAMBDA {
       const auto row = [&](const float* from, int r)
                            SB_LAMBDA { return load(from + (first + std::min<Index>(r, rows - 1)) * pitch + i); };
@@ -55,16 +65,22 @@ __attribute__((noinline)) void convert_sums(const Converter& c, T* values, const
         SB_UNROLLED_FOR (int r = 0; r < kRows; ++r)
           x[r] = __builtin_convertvector(IntVec(row(sums, r)), Vec) * scale + bias;
       } else {
-        SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] = row(sums, r) + bias;
+        SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] = row(sums, r) * scale + bias;
       }
       if (skip_first) {
-        SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] += row(skip, r);
+        SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] += row(skip, r) * kGain;
       }
-      activate_each<A, T>(x);
+      if constexpr (kIsRough<A, T>) {
+        Rows factors;
+        silu_factors(x, codes.step, factors);
+        SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] = x[r] * factors[r] + codes.zero;
+      } else {
+        SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] = activate<A>(x[r]) * codes.inverse_step + codes.zero;
+      }
       if (skip_last) {
-        SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] += row(skip, r);
+        SB_UNROLLED_FOR (int r = 0; r < kRows; ++r) x[r] += row(skip, r) * codes.inverse_step;
       }
-      encode_rows(values + (pixels.begin + first) * step + channel, step, rows, x, lanes, codes);
+      store_rows(values + (pixels.begin + first) * step + channel, step, rows, x, lanes);
     };
     Index first = 0;
     for (; first + kRows <= count; first += kRows) convert(first, kRows);

@@ -25,9 +25,9 @@ SB_INLINE void read_patch(const float* const* pixels, Index words, float* to, In
     Vec first[kPlanes];
     transform<4, 4, of_input>([&](int i) SB_LAMBDA { return Vec(word(i) << 16); },
                               [&](int i, Vec value) SB_LAMBDA { first[i] = value; });
-    transform<4, 4, of_input>(
-        [&](int i) SB_LAMBDA { return Vec(word(i) & 0xffff0000); },
-        [&](int i, Vec second) SB_LAMBDA { store(to + i * step + c, pairs_interleaved(first[i], second)); });
+    transform<4, 4, of_input>([&](int i) SB_LAMBDA { return Vec(word(i) & 0xffff0000); },
+                              [&](int i, Vec second)
+                                  SB_LAMBDA { store(to + i * step + c, pairs_interleaved(first[i], second)); });
   });
 }
 
@@ -62,9 +62,9 @@ void convolve(const Image<float>& words, const Stencil& s, const Right& planes, 
             for (Index c = 0; c < panel.size(); c += kLanes) {
               const float* const from = products + (run.begin - block.begin + i) * width + c;
               float* const to = sums + 2 * i * width + c;
-              transform<4, 2, to_output>(
-                  [&](int k) SB_LAMBDA { return load(from + k * product_step); },
-                  [&](int k, Vec value) SB_LAMBDA { store(to + k / 2 * row_step + k % 2 * width, value); });
+              transform<4, 2, to_output>([&](int k) SB_LAMBDA { return load(from + k * product_step); },
+                                         [&](int k, Vec value)
+                                             SB_LAMBDA { store(to + k / 2 * row_step + k % 2 * width, value); });
             }
           const auto [image, top, left] = patches.place(run.begin);
           for (Index y = top; y < std::min(top + 2, s.height); ++y) {
