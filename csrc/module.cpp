@@ -246,8 +246,28 @@ class Calls {
   py::list kept_;
 };
 
+// A hash of the objects' classes, and of the versions of the dicts among them. None where Python keeps no versions.
+py::object stamp([[maybe_unused]] const py::list& objects) {
+#if PY_VERSION_HEX < 0x030E0000
+  uint64_t total = 0;
+  for (Index i = 0, count = Index(objects.size()); i < count; ++i) {
+    __builtin_prefetch(PyList_GET_ITEM(objects.ptr(), std::min(i + 24, count - 1)));
+    PyObject* const x = PyList_GET_ITEM(objects.ptr(), i);
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+    const uint64_t version = PyDict_Check(x) ? reinterpret_cast<PyDictObject*>(x)->ma_version_tag : 0;
+#pragma GCC diagnostic pop
+    total = (total * 0x100000001b3u + uint64_t(Py_TYPE(x))) * 0x100000001b3u + version;
+  }
+  return py::int_(total);
+#else
+  return py::none();
+#endif
+}
+
 void fill(py::module_& module) {
   constants = new Constants();
+  module.def("stamp", stamp);
   module.def("observe", [](py::handle function) {
     observer.dec_ref();
     observer = function.is_none() ? py::handle() : function.inc_ref();

@@ -89,8 +89,10 @@ class Snapshot:
         self._places: list[int] = []
         self._counted: list[Tensor] = []
         self._versions: list[int] = []
-        has_kernel = backends.missing_reason("cpu") is None
-        self._digest = backends.kernels_of("cpu", "digest").Digest() if has_kernel else None
+        self._kernels = None if backends.missing_reason("cpu") else backends.kernels_of("cpu", "digest")
+        self._digest = self._kernels and self._kernels.Digest()
+        self._stamped: list[Any] = []  # the dicts and the parts
+        self._stamp: int | None = None
         self._spare = MAX_EXTRA_ENTRIES
         self._seen[id(module)] = None  # it owns the snapshot, which must not keep it alive
         self._seen.update({} if runs_hooks else {id(table): table for table in _torch.forward_hooks(module)})
@@ -98,6 +100,7 @@ class Snapshot:
         self._held = [x for x in self._seen.values() if isinstance(x, types.ModuleType)]
         self._parts = list(module.modules())[1:]
         self._classes = list(map(type, self._parts))
+        self._stamped += self._parts
 
     def _add(self, table: Any) -> Any:
         self._tables.append(table)
@@ -106,6 +109,7 @@ class Snapshot:
         return table
 
     def _add_dict(self, table: dict[Any, Any]) -> tuple[Any, ...]:
+        self._stamped.append(table)
         if not table:  # as most of a module's are
             self._empty.append(table)
             return ()
@@ -194,14 +198,16 @@ class Snapshot:
     def watch_tensor(self, x: Tensor) -> None:
         self.tensors.append(x)
         self._places.append(x.data_ptr())
-        if not x.is_inference():
+        is_read_whole = x.is_cpu and self._digest is not None and self._digest.add(x)
+        if not (is_read_whole or x.is_inference()):
             self._counted.append(x)
             self._versions += _torch.versions([x])
-        if x.is_cpu and self._digest is not None:
-            self._digest.add(x)
 
-    def holds(self) -> bool:
-        if any(self._empty):
+    def _dicts_and_classes_hold(self) -> bool:
+        stamp = self._kernels and self._kernels.stamp(self._stamped)
+        if stamp is not None and stamp == self._stamp:
+            return True
+        if any(self._empty) or list(map(type, self._parts)) != self._classes:
             return False
         if (versions := list(map(_torch.dict_version, self._dicts))) != self._dict_versions:
             for table, old, new, values in zip(
@@ -210,7 +216,11 @@ class Snapshot:
                 if old != new and not _is_same(values, tuple(dict.values(table))):
                     return False
             self._dict_versions = versions
-        if list(map(len, self._tables)) != self._sizes:
+        self._stamp = stamp
+        return True
+
+    def holds(self) -> bool:
+        if not self._dicts_and_classes_hold() or list(map(len, self._tables)) != self._sizes:
             return False
         if not all(map(operator.is_, itertools.chain.from_iterable(self._tables), self._values)):
             latest = list(itertools.chain.from_iterable(self._tables))
@@ -218,8 +228,7 @@ class Snapshot:
                 return False
             self._values = latest
         return (
-            list(map(type, self._parts)) == self._classes
-            and list(map(Tensor.data_ptr, self.tensors)) == self._places
+            list(map(Tensor.data_ptr, self.tensors)) == self._places
             and _torch.versions(self._counted) == self._versions
             and (self._digest is None or self._digest.holds())
             and all(array.tobytes() == values for array, values in self._arrays)
