@@ -23,7 +23,8 @@ OUTPUT_TOLERANCE = 0.1 if ON_GPU else 1e-3  # wherever torch's own error in half
 @functools.cache
 def detector(name, **switches):
     torch.manual_seed(0)
-    return as_if_trained(create_model(name, CLASSES, **switches), torch.rand(2, 3, 160, 160))
+    model = create_model(name, CLASSES, **switches)
+    return as_if_trained(model, torch.rand(2, model.in_channels, 160, 160))
 
 
 def deployed(model, images, precision=None):

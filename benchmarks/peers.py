@@ -16,9 +16,15 @@ from tests.plain.folding import fold_batch_norms
 FORMATS = (torch.channels_last, torch.contiguous_format)
 
 
-def contests(cases, peers_of=lambda case: case.targets):
-    """Gives a test each case with each contender, ours first."""
-    pairs = [pytest.param(case, name, id=f"{case.name}-{name}") for case in cases for name in (OURS, *peers_of(case))]
+def contests(cases, peers_of=lambda case: case.targets, turns=1):
+    """Gives a test each case with each contender, ours first. The reference back end has only the last turn."""
+    pairs = [
+        pytest.param(case, name, id=f"{case.name}-{name}" + f"-turn{turn}" * (turns > 1))
+        for case in cases
+        for turn in range(1, turns + 1)
+        for name in (OURS, *peers_of(case))
+        if name != "reference" or turn == turns
+    ]
     return pytest.mark.parametrize(("case", "contender"), pairs)
 
 

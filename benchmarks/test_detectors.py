@@ -78,17 +78,19 @@ def precision_of(case):
 
 
 def turns(cases):
-    """The reference back end has one turn."""
-    pairs = [
-        pytest.param(case, contender, id=f"{case.name}-{contender}-turn{turn}")
-        for case in cases
-        for turn in range(1, TURNS + 1)
-        for contender in (OURS, *case.targets, *["reference"] * (turn == TURNS and not case.variant))
-    ]
-    return pytest.mark.parametrize(("case", "contender"), pairs)
+    return contests(cases, lambda case: [*case.targets, *["reference"] * (not case.variant)], TURNS)
 
 
-INFERENCE, TRAINING = list(cases("deployed")), list(cases("training"))
+def untuned_cases():
+    """`yolo11n` in the narrow formats, on inputs that no kernel was tuned on."""
+    shapes = {"batch": (8, 3, 320, 320), "grey": (1, 1, 640, 640), "wide": (1, 3, 768, 3072)}
+    for precision, peers in (("bf16", ["openvino"]), ("int8", ["openvino", "openvino_int8"])):
+        for name, shape in shapes.items():
+            build, variant = functools.partial(detector, "yolo11n", in_channels=shape[1]), f"-{precision}-{name}"
+            yield TimedCase("yolo11n", build, shape, "deployed", variant=variant, targets=dict.fromkeys(peers, 1))
+
+
+INFERENCE, TRAINING = [*cases("deployed"), *([] if ON_GPU else untuned_cases())], list(cases("training"))
 
 
 def model_name(case, contender):
@@ -104,7 +106,8 @@ def inference_step(name, contender, shape, precision=None):
     ours = functools.partial(deployed, precision=precision)
     make_step = (INFERENCE_PEERS | {OURS: ours, "reference": on_reference})[contender]
     tolerance = ROUNDED_TOLERANCES.get(precision or contender, OUTPUT_TOLERANCE)
-    return checked_inference(detector(name), make_step, shape, is_peer=contender != OURS, tolerance=tolerance)
+    model = detector(name) if shape[1] == 3 else detector(name, in_channels=shape[1])
+    return checked_inference(model, make_step, shape, is_peer=contender != OURS, tolerance=tolerance)
 
 
 @turns(INFERENCE)

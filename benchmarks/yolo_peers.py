@@ -9,7 +9,7 @@ from steelblocks.harness.data.images import to_input
 
 def as_ultralytics(ours):
     tasks = pytest.importorskip("ultralytics.nn.tasks")
-    model = tasks.DetectionModel("yolo11n.yaml", nc=ours.config["num_classes"], verbose=False)
+    model = tasks.DetectionModel("yolo11n.yaml", ch=ours.in_channels, nc=ours.config["num_classes"], verbose=False)
     model.load_state_dict(ours.state_dict())
     return model
 
