@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from steelblocks import _startup  # noqa: F401  (before torch, whose import is slow)
 from steelblocks.backends import use_backend
 from steelblocks.inference.deploy import calibrate, deploy, explain
-from steelblocks.loading import load
+from steelblocks.loading import load, train
 from steelblocks.models import create_model, list_models
 from steelblocks.nn.accelerate import accelerate
 from steelblocks.nn.conv import ConvBnAct
@@ -44,6 +44,7 @@ __all__ = [
     "list_models",
     "load",
     "portable_onnx",
+    "train",
     "use_backend",
 ]
 
