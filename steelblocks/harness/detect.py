@@ -12,6 +12,7 @@ from steelblocks.harness.scaling import Span
 # Scoring looks at scores down to 0.001, which an untrained model passes everywhere. Only that tail is cut.
 LEAST_SCORE, FAINT_SCORE = 0.001, 0.01
 MAX_FAINT, FAINT_POINTS = 3000, 8400  # so many for each so many points, which is 640×640 pixels
+VOTE_SCORE, VOTE_IOU = 0.05, 0.6
 TWIN_IOU = 0.25  # from which two bands' boxes are taken for one defect, in the part of the picture that both see
 
 
@@ -68,6 +69,22 @@ def shared_areas(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         for axis in (0, 1)
     )
     return np.maximum(width, 0) * np.maximum(height, 0)
+
+
+def refine(found: Detections, output: np.ndarray) -> None:
+    """Moves each box to the mean, by score, of the output's boxes that agree with it, whatever the threshold."""
+    for label in set(found.labels.tolist()):
+        voters = np.flatnonzero(output[4 + label] > VOTE_SCORE)
+        (centres, sizes), weights = np.split(output[:4, voters], 2), output[4 + label, voters]
+        boxes = np.vstack([centres - sizes / 2, centres + sizes / 2]).T
+        chosen, step = (
+            np.flatnonzero((found.labels == label) & (found.scores > VOTE_SCORE)),
+            2**18 // (len(voters) + 1) + 1,
+        )
+        for part in (chosen[start : start + step] for start in range(0, len(chosen), step)):
+            shared = shared_areas(own := found.boxes[part, None].astype(np.float32), boxes)
+            votes = (shared >= VOTE_IOU * (areas(own) + areas(boxes) - shared)) * weights
+            found.boxes[part] = np.einsum("kv,ve->ke", votes, boxes) / np.maximum(votes.sum(1, keepdims=True), 1e-9)
 
 
 def _hand_over(earlier: Detections, later: Detections, start: int, end: int, axis: int) -> Detections:

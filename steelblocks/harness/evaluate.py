@@ -81,7 +81,7 @@ def evaluate(
     console.say(f"scoring {len(samples)} of {len(dataset.samples)} labelled images (--split {split})")
     largest = max(((sample.width, sample.height) for sample in samples), key=max)
     if not (scale or checkpoint.scale) and (doubt := doubt_about(largest, checkpoint.image_size)):
-        console.say(f"warning: {doubt}; --scale sets another")
+        console.say(f"warning: {doubt}")
     if precision == "int8" and not checkpoint.has_ranges():
         console.say("the checkpoint has no INT8 ranges, so they are measured on the train split")
         checkpoint = calibrated(checkpoint, dataset)

@@ -19,7 +19,7 @@ from torch import nn
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint
 from steelblocks.harness.data.decoder import read_picture
 from steelblocks.harness.data.images import as_picture, fit, pad, rescale, stack, to_input
-from steelblocks.harness.detect import LEAST_SCORE, Detections, join_bands, suppress
+from steelblocks.harness.detect import LEAST_SCORE, Detections, join_bands, refine, suppress
 from steelblocks.harness.scaling import MAX_SCALE, MIN_SCALE, Size, Span, bands, doubt_about, padded
 from steelblocks.harness.training import processes
 from steelblocks.harness.training.recipe import check_number
@@ -152,7 +152,7 @@ class Predictor:
                 advice = "`white_level` names the sensor's, so that a dim frame is not taken for a shallower one"
                 warnings.warn(f"{result.pixel_max} is taken as white; {advice}", stacklevel=2)
             if result.doubt:
-                warnings.warn(f"{result.doubt}; `scale` sets another", stacklevel=2)
+                warnings.warn(result.doubt, stacklevel=2)
             found.append(result.detections)
         return found[0] if is_one else found
 
@@ -251,6 +251,8 @@ class Predictor:
             raise FloatingPointError("the model's output is not finite, so its weights have diverged or are damaged")
         for output, (job, band) in zip(outputs, batch, strict=False):
             found = suppress(output, self._threshold, self.checkpoint.nms_iou, self._every_class)
+            if max(band.pixels.shape[:2]) > self.checkpoint.image_size:  # where no edge of a crop bounds a defect
+                refine(found, output)
             found.boxes = np.minimum(np.maximum(found.boxes * band.gain + band.offset, band.least), band.most)
             job.found.append(found.take((found.boxes[:, 2:] > found.boxes[:, :2]).all(1)))
         batch.clear()

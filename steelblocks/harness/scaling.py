@@ -44,7 +44,8 @@ def doubt_about(size: Size, image_size: int) -> str:
     if (shrinking := max(size) / image_size) <= MUCH_SHRINKING:
         return ""
     fate = "is run at its own size" if choose_scale(size, image_size, None, ()) else f"is shrunk {shrinking:.0f} times"
-    return f"the checkpoint does not say what scale it was trained at, and a picture of {size[0]}×{size[1]} {fate}"
+    way = "`steelblocks eval DATA --scale fit --out FILE` adds it from the data that it was trained on"
+    return f"a picture of {size[0]}×{size[1]} {fate}, as the checkpoint holds no scale; {way}"
 
 
 def padded(side: int) -> int:

@@ -19,12 +19,14 @@ def read_image(path: Path) -> np.ndarray:
 
 
 def as_picture(array: np.ndarray) -> Picture:
-    """A camera's frame, which is not copied. Raises ValueError with the cause if it is not one."""
+    """A camera's frame. Raises ValueError with the cause if it is not one."""
     if array.dtype.kind != "u" or array.dtype.itemsize > 2:
         raise ValueError(f"its pixels are {array.dtype}; expected uint8 or uint16")
     if array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,)) or not array.size:
         raise ValueError(f"its shape is {array.shape}; expected H×W, or H×W×3 in RGB order")
     pixels = np.asarray(array[..., 0] if array.shape[2:] == (1,) else array, array.dtype.newbyteorder("="))
+    if pixels.ndim == 3 and pixels.strides[2] < 0:  # `bgr[..., ::-1]`, which NumPy would copy a value at a time
+        pixels = cv2.cvtColor(pixels[..., ::-1], cv2.COLOR_BGR2RGB)
     return Picture(pixels, 1, 255 if pixels.dtype == np.uint8 else None)
 
 
@@ -74,6 +76,11 @@ def stack(images: Sequence[np.ndarray]) -> Tensor:
 def to_input(pixels: Tensor, channels: int, device: torch.device) -> Tensor:
     """What `stack` gave, as channels-last N×C×H×W in [0, 1]."""
     white = 255 if pixels.dtype == torch.uint8 else 65535
+    if device.type == "cpu":  # where this takes one pass over the floats, and torch three
+        array = pixels.cpu().numpy()
+        if array.shape[3] != channels:
+            array = cv2.merge([array.reshape(-1, *array.shape[2:])] * channels).reshape(*array.shape[:3], -1)
+        return torch.from_numpy(np.divide(array, white, dtype=np.float32)).permute(0, 3, 1, 2)
     values = pixels.to(device, non_blocking=True).float().div_(white)
     if values.shape[3] != channels:
         values = torch.cat([values] * channels, 3)
