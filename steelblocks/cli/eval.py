@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from steelblocks import weights
 from steelblocks.cli import _options
-from steelblocks.cli._memory import keep_freed_memory
 from steelblocks.harness.scaling import describe_fitting
 
 if TYPE_CHECKING:
@@ -19,9 +18,9 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def recall(text: str) -> float:
+    def fraction(text: str) -> float:
         if not 0 < (value := float(text)) <= 1:
-            raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, such as 0.9; got {text}")
+            raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, got {text}")
         return value
 
     _options.add_data(parser)
@@ -29,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", choices=("train", "val", "test", "all"), default="val", help="(default: val)")
     point = parser.add_mutually_exclusive_group()
     _options.add_conf(point)
-    point.add_argument("--recall", type=recall, metavar="R", help="choose thresholds that find that share of defects")
+    point.add_argument("--recall", type=fraction, metavar="R", help="choose thresholds that find that share of defects")
+    help = "the overlap from which those thresholds have found a defect; thin cracks need less (default: 0.5)"
+    parser.add_argument("--iou", type=fraction, default=0.5, metavar="X", help=help)
     help = "write a checkpoint with those thresholds, or with ones chosen as in training, and with any --scale"
     parser.add_argument("--out", type=Path, metavar="FILE", help=help)
     parser.add_argument("--plots", type=Path, metavar="DIR", help="draw the curves and the confusion matrix there")
@@ -54,8 +55,8 @@ def _thresholds(args: argparse.Namespace, scored: "Evaluation") -> list[float]:
         raise ValueError(f"thresholds cannot be chosen on the {args.split} split, which has no defects")
     say("the thresholds are chosen on these images, so expect a little less of them on others")
     if args.recall:
-        return thresholds_for_recall(scored.samples, scored.detections, args.recall, stored)
-    return choose_thresholds(scored.samples, scored.detections, len(stored))
+        return thresholds_for_recall(scored.samples, scored.detections, args.recall, stored, args.iou)
+    return choose_thresholds(scored.samples, scored.detections, len(stored), args.iou)
 
 
 def _write_checkpoint(args: argparse.Namespace, scored: "Evaluation", thresholds: list[float]) -> None:
@@ -94,7 +95,6 @@ def run(args: argparse.Namespace) -> None:
         console.say(f"{args.weights} does not say which images it was trained on, so none can be left out")
     if weights.locate(args.weights) == weights.FILE:
         console.say(f"{weights.NAME} was trained on four fifths of NEU-DET, and knows those images")
-    keep_freed_memory()
     scored = evaluate(checkpoint, dataset, args.split, device, args.precision, args.scale)
     samples, found, classes, thresholds = (
         scored.samples,
@@ -102,7 +102,7 @@ def run(args: argparse.Namespace) -> None:
         checkpoint.classes,
         _thresholds(args, scored),
     )
-    metrics = measure(samples, found, classes, thresholds)
+    metrics = measure(samples, found, classes, thresholds, args.iou)
     for name, row in metrics.summary["per_class"].items() if args.recall else ():
         if (reached := row["defect_recall"]) is None:
             console.say(f"warning: the split has no {name}, so its threshold stays {row['conf']:.3f}")

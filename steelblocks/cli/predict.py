@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 
 from steelblocks import weights
 from steelblocks.cli import _options
-from steelblocks.cli._memory import keep_freed_memory
 from steelblocks.harness.report.text import printable
 
 if TYPE_CHECKING:
@@ -73,7 +72,6 @@ def run(args: argparse.Namespace) -> int:
     if weights.locate(args.weights) == weights.FILE:
         model = f"{checkpoint.model.config['name']} at {checkpoint.image_size} pixels"
         say(f"using the shipped model {weights.NAME}, {model}; {weights.LIMIT} (see {weights.CARD})")
-    keep_freed_memory()
     predictor = Predictor(
         checkpoint, conf=args.conf, scale=args.scale, precision=args.precision, device=device, count=len(paths)
     )
@@ -90,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
                 say(f"warning: {result.pixel_max} is taken as white in {path} and images like it; {advice}")
             if result.doubt and not has_doubted:
                 has_doubted = True
-                say(f"warning: {path}: {result.doubt}; --scale sets another")
+                say(f"warning: {path}: {result.doubt}")
             _print(result, checkpoint.classes, args.json)
             if args.coco or args.yolo or args.csv:
                 kept.append(result)

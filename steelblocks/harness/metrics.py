@@ -10,7 +10,7 @@ import numpy as np
 from steelblocks.harness.checkpoint import USUAL_THRESHOLD
 from steelblocks.harness.data import Sample
 from steelblocks.harness.detect import Detections
-from steelblocks.harness.matching import Matches, crowds_of, match, overlaps
+from steelblocks.harness.matching import FOUND_IOU, Matches, crowds_of, match, overlaps
 
 SCORES = ("precision", "recall", "map50", "map50_95")
 THRESHOLDS, RECALLS = np.linspace(0, 1, 1000), np.linspace(0, 1, 101)
@@ -55,7 +55,7 @@ def _rate(name: str, count: int, total: int, unit: int = 1) -> dict[str, Any]:
 
 def _operating_point(matches: Matches, passed: np.ndarray, labels: slice) -> dict[str, Any]:
     """For the detections that have `passed`, against the truth of the classes in `labels`."""
-    outcomes, defective, clean = matches.outcomes[passed, 0], matches.shows[:, labels].any(1), matches.clean
+    outcomes, defective, clean = matches.found[passed], matches.shows[:, labels].any(1), matches.clean
     flagged = np.bincount(matches.images[passed], minlength=len(clean)) > 0
     return {
         **_rate("defect_recall", (outcomes == 1).sum(), matches.defects[:, labels].sum()),
@@ -66,7 +66,7 @@ def _operating_point(matches: Matches, passed: np.ndarray, labels: slice) -> dic
 
 
 def _wrong_images(matches: Matches, passed: np.ndarray) -> list[WrongImage]:
-    clean, outcomes = matches.clean, matches.outcomes[:, 0]
+    clean, outcomes = matches.clean, matches.found
     found, hits, alarms = (
         np.bincount(matches.images[passed & kind], minlength=len(clean))
         for kind in (True, outcomes == 1, outcomes == 0)
@@ -97,9 +97,10 @@ def measure(
     detections: Sequence[Detections],
     classes: Sequence[str],
     thresholds: Sequence[float] | None = None,
+    iou: float = FOUND_IOU,
 ) -> Metrics:
-    """`thresholds` has the operating point: the score that each class must pass."""
-    matches, thresholds = match(samples, detections, len(classes)), thresholds or [USUAL_THRESHOLD] * len(classes)
+    """The operating point is the score that each class must pass, and the `iou` from which a defect is found."""
+    matches, thresholds = match(samples, detections, len(classes), iou), thresholds or [USUAL_THRESHOLD] * len(classes)
     scores, labels, outcomes, counts = matches.scores, matches.labels, matches.outcomes, matches.defects.sum(0)
     passed = scores > np.array(thresholds, scores.dtype)[labels]
     curves = {

@@ -1,11 +1,15 @@
 import json
+import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from steelblocks.harness.checkpoint import read_checkpoint, write_checkpoint
 from steelblocks.weights import FILE
 from tests.cli.commands import command
 from tests.harness.sets import put, voc_text
@@ -74,3 +78,53 @@ def test_a_checkpoint_of_release_0_1_scores_as_it_did_there(tmp_path, capsys):
         summary = scores(capsys, root, "--weights", older, "--split", split)
         found = [summary[key] for key in ("images", "precision", "map50_95", "threshold")]
         assert found == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.fixture(scope="module")
+def frames(tmp_path_factory):
+    """Three frames with a scratch each, ever fainter; one whose label is false; and a clean one."""
+    root = tmp_path_factory.mktemp("frames")
+    for index, contrast in enumerate((90, 30, 12, 0, 0)):
+        image = np.random.default_rng(index).normal(80, 2, (200, 600))
+        image[20:185, 318:323] += contrast
+        put(root / f"{index}.png", image.astype(np.uint8))
+        put(root / f"{index}.xml", voc_text([("scratches", 311, 17, 330, 188)] * (index < 4), (600, 200)))
+    return root
+
+
+def test_predict_runs_at_the_point_that_eval_chose(frames, tmp_path, capsys, fails):
+    words, out = (frames, "--split all --weights"), tmp_path / "new" / "a.safetensors"
+    for recall in (0.25, 0.75):
+        out.unlink(missing_ok=True)
+        chosen = scores(capsys, *words, "neu-det --scale 1.2 --recall", recall, "--out", out)
+        assert chosen["defect_recall"] == recall
+        assert scores(capsys, *words, out) == chosen
+        assert command("predict", frames, "--json --device cpu --weights", out) == 0
+        counts = [len(json.loads(line)["detections"]) for line in capsys.readouterr().out.splitlines()]
+        assert sum(counts) == 4 * recall + chosen["false_alarms"]
+    assert scores(capsys, *words, out, "--conf 1")["defect_recall"] == 0
+    fails("exists", "eval", *words, "neu-det --recall 1 --out", out)
+    assert command("eval", *words, "neu-det --recall 1") == 0
+    assert "no threshold finds more than 0.75 of scratches" in capsys.readouterr().err
+
+
+def test_wrong_images_are_listed_and_drawn_under_their_truth(frames, tmp_path, capsys):
+    assert command("eval", frames, "--split all --weights neu-det --recall 0.75 --save", tmp_path) == 0
+    assert re.search(r"3\.png +passed +1 +0", capsys.readouterr().out)
+    assert not (tmp_path / "4.png.jpg").exists()
+    coloured = np.ptp(np.array(Image.open(tmp_path / "3.png.jpg")), axis=2) > 30
+    truth, found = np.split(coloured, 2)
+    assert (truth[100, 305:312].any(), found.any()) == (True, False)
+
+
+def test_a_checkpoint_without_a_scale_is_fitted_as_before_and_can_be_given_one(frames, tmp_path, capsys):
+    older = replace(read_checkpoint("neu-det"), image_size=128, scale=None, fitted_sizes=(), thresholds=None)
+    write_checkpoint(tmp_path / "a", older)
+    assert command("eval", frames, "--split all --weights", tmp_path / "a") == 0
+    assert "600×200 is shrunk 5 times" in capsys.readouterr().err
+    words = frames, "--split all --weights"
+    before = scores(capsys, *words, tmp_path / "a")
+    assert before == scores(capsys, *words, tmp_path / "a", "--conf 0.25 --scale fit --out", tmp_path / "b")
+    assert before == scores(capsys, *words, tmp_path / "b")
+    newer = read_checkpoint(tmp_path / "b")
+    assert (newer.scale, newer.fitted_sizes) == (128 / 600, ((600, 200),))

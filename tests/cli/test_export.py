@@ -99,6 +99,9 @@ def test_ultralytics_runs_the_file_at_its_size_and_with_its_names(tmp_path, monk
     assert (result.names[int(result.boxes.cls[0])], host.predictor.imgsz) == ("scratches", [224, 224])
     rule = json.loads(next(entry.value for entry in onnx.load(out).metadata_props if entry.key == "preprocessing"))
     assert rule["divide_16_bit_by"] is None  # it knows no sensor
+    metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(out).metadata_props}
+    assert (metadata["scale"], metadata["fitted_sizes"]) == (1.12, [[200, 200]])
+    assert metadata["thresholds"] == read_checkpoint("neu-det").thresholds
 
 
 @torch.no_grad()

@@ -1,4 +1,7 @@
+import csv
 import json
+import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,6 +10,7 @@ import pytest
 from PIL import Image
 
 from steelblocks.harness.checkpoint import read_checkpoint, write_checkpoint
+from steelblocks.harness.data import read_dataset
 from tests.cli.commands import command
 from tests.harness.sets import picture, put
 
@@ -59,3 +63,31 @@ def test_suppression_is_the_checkpoints_unless_it_is_named(tmp_path, data, livel
     assert count(strict) == count(lively, "--nms-iou 0.2") < count(lively) == count(strict, "--nms-iou 0.7")
     with pytest.raises(SystemExit):
         count(lively, "--nms-iou 55")
+
+
+def test_results_are_written_for_other_programs(tmp_path, capsys, fails):
+    frame, images = np.random.default_rng(0).normal(80, 2, (200, 600)).astype(np.uint8), tmp_path / "images"
+    put(images / "clean.png", frame)
+    frame[20:185, 318:323] = 170
+    put(images / "line" / "a.png", frame)
+    put(images / "broken.png", b"")
+    write_checkpoint(weights := tmp_path / "w", replace(read_checkpoint("neu-det"), classes=[*"abcde", "=划痕"]))
+    yolo, coco, table = shutil.copytree(images, tmp_path / "yolo"), images / "all.json", tmp_path / "new" / "a.csv"
+    words = "predict", images, "--weights", weights, "--json --times"
+    assert command(*words, "--yolo", yolo, "--coco", coco, "--csv", table) == 1
+    output = capsys.readouterr()
+    assert re.search(r"read [\d.]+, resize [\d.]+, model [\d.]+, boxes [\d.]+$", output.err)
+    (expected,) = json.loads(output.out.splitlines()[-1])["detections"]
+    for dataset in map(read_dataset, (yolo, coco)):
+        clean, scratched = dataset.samples
+        assert (len(clean.labels), dataset.classes[scratched.labels[0]]) == (0, "=划痕")
+        np.testing.assert_allclose(scratched.boxes, [expected["box"]], atol=0.02)
+    assert json.loads(coco.read_text())["annotations"][0]["score"] == expected["score"]
+    assert not (yolo / "broken.txt").exists()
+    rows = list(csv.DictReader(table.read_text("utf-8-sig").splitlines()))
+    assert [(row["class"], bool(row["error"])) for row in rows] == [("", True), ("", False), ("'=划痕", False)]
+    assert [float(rows[2][key]) for key in ("x1", "y1", "x2", "y2")] == expected["box"]
+    for option, place in (("--yolo", yolo), ("--coco", coco), ("--csv", table)):
+        fails("exists", *words, option, place)
+    put(images / "clean.bmp", frame)
+    fails("would both be written", *words, "--yolo", tmp_path / "other")

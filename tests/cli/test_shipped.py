@@ -6,15 +6,22 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import steelblocks
 from steelblocks import weights
 from steelblocks.cli import main
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from steelblocks.harness.data import read_dataset
+from steelblocks.harness.data import Sample, read_dataset
+from steelblocks.harness.data.images import read_image
 from steelblocks.harness.data.seen import unseen
+from steelblocks.harness.evaluate import detect_all
+from steelblocks.harness.metrics import measure
+from steelblocks.harness.predictor import Predictor
+from steelblocks.harness.thresholds import choose_thresholds
 from tests.harness.sets import put, voc_text, write_set
 
 
@@ -72,3 +79,20 @@ def test_it_knows_its_images_as_roboflow_saves_them(real_data, tmp_path):
             Image.open(sample.path).resize((416, 416)).save(tmp_path / f"{name}{index}.jpg", quality=75)
     fresh = unseen(read_dataset(tmp_path).samples, read_checkpoint("neu-det").trained_on)
     assert {sample.path.stem for sample in fresh} == {f"val{index}" for index in range(30)}
+
+
+def test_its_thresholds_are_the_validation_splits_and_frames_keep_its_score(real_data):
+    shipped, crops = read_checkpoint("neu-det"), read_dataset(real_data / "NEU-DET").splits["val"]
+    found = detect_all(shipped, crops, torch.device("cpu"))
+    assert choose_thresholds(crops, found, 6) == pytest.approx(shipped.thresholds, abs=0.015)
+    order, frames, samples = np.random.default_rng(0).permutation(180), np.full((2, 1024, 4096), 114, np.uint8), []
+    for frame, part in zip(frames, np.split(order, [100]), strict=True):
+        boxes, labels = [], np.concatenate([crops[index].labels for index in part])
+        for place, index in enumerate(part):
+            x, y = 200 * (place % 20), 200 * (place // 20)
+            frame[y : y + 200, x : x + 200] = read_image(crops[index].path)
+            boxes.append(crops[index].boxes + np.array([x, y, x, y]))
+        samples.append(Sample(Path(), 4096, 1024, np.concatenate(boxes), labels, b"", 255))
+    stitched = Predictor(shipped, scoring=True, device="cpu")(list(frames))
+    whole, alone = (measure(*x, shipped.classes).summary["map50"] for x in ((samples, stitched), (crops, found)))
+    assert whole >= 0.95 * alone

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy.stats import binomtest
 
 from steelblocks.harness.data import Sample
 from steelblocks.harness.detect import Detections
@@ -106,3 +107,24 @@ def test_confusion_matrix():
     samples = [truth([*A, 0], [*B, 1]), truth([*A, 1]), truth()]
     detections = [found([*A, 0, 0.9], [*B, 0, 0.8], [*A, 1, 0.7]), found([*A, 1, 0.1]), found([*A, 0, 0.5])]
     assert confusion_matrix(samples, detections, 2).tolist() == [[1, 0, 0], [1, 0, 1], [1, 1, 0]]
+
+
+def test_an_operating_point_counts_defects_and_frames_with_intervals():
+    samples = [truth([*A, 0], [*B, 1]), truth([*A, 0]), truth([*A, 0]), *[truth()] * 7]
+    detections = [found([*A, 0, 0.5], [*B, 1, 0.5]), found([*A, 0, 0.2]), found([0, 0, 10, 4, 0, 0.9])]
+    detections += [found([*A, 1, 0.7], [*B, 1, 0.7]), found([*A, 1, 0.5]), *[found()] * 5]
+    metrics = measure(samples, detections, "ab", [0.3, 0.6])
+    keys = "defect_recall", "frame_recall", "false_alarms", "false_alarms_per_1000_clean"
+    assert [metrics.summary[key] for key in keys] == pytest.approx([1 / 4, 2 / 3, 3, 1000 / 7])
+    assert [metrics.summary["per_class"]["b"][key] for key in ("conf", *keys)] == pytest.approx(
+        [0.6, 0, 0, 2, 1000 / 7]
+    )
+    for row, key, count, total, unit in (
+        (metrics.summary, "defect_recall", 1, 4, 1),
+        (metrics.summary["per_class"]["a"], "false_alarms_per_1000_clean", 0, 7, 1000),
+    ):
+        expected = binomtest(count, total).proportion_ci(method="wilson")
+        assert row[f"{key}_interval"] == pytest.approx([unit * end for end in expected], rel=1e-4)
+    assert metrics.wrong == [(1, "passed", 1, 0), (3, "flagged", 0, 2), (2, "boxes", 1, 1), (0, "boxes", 1, 0)]
+    looser = measure(samples, detections, "ab", [0.3, 0.6], iou=0.3).summary
+    assert (looser["defect_recall"], looser["map50"]) == (2 / 4, metrics.summary["map50"])

@@ -32,7 +32,7 @@ def _colour(label: int) -> str:
 
 
 def _text_size(picture: Image.Image) -> int:
-    return min(max(max(picture.size) // 160, 14), 28)
+    return min(max(max(picture.size) // 200, 14), 28)
 
 
 def _backdrop(source: Path, pixel_max: int) -> tuple[Image.Image, np.ndarray]:
