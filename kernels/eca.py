@@ -19,6 +19,7 @@ from .statistics import merge_sums, sum_parts_into
 from .tiles import WARPS, load, load_row, locate, program_share, store, tile_maps, tiles_in, zeros_over
 
 _BLOCK = tl.constexpr(16)  # the channels of one image that a program of the small launches takes
+_MOST_TAPS = 16  # at a time. From 64 on, Triton 3.6's code gives wrong gradients in the emulator
 
 
 @kernel
@@ -67,14 +68,18 @@ def _eca_gates(
     SIZE: tl.constexpr,
     TAPS: tl.constexpr,
 ):
-    channel, tap = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK), tl.arange(0, TAPS)
-    _, sums = _neighbour_sums(partials, parts, channel, tap - SIZE // 2, CHANNELS, SIZE)
-    at, around = tl.program_id(0).to(tl.int64) * CHANNELS + channel, sums * per_pixel
-    tl.store(means + at, tl.sum(tl.where((tap == SIZE // 2)[:, None], around, 0.0), 0), channel < CHANNELS)
-    if weight is None:
-        tl.store(gates + at, 1.0, channel < CHANNELS)
-    else:
-        tl.store(gates + at, sigmoid(tl.sum(around * load_row(weight, tap, SIZE)[:, None], 0)), channel < CHANNELS)
+    channel = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    mean, logit = tl.zeros(channel.shape, tl.float32), tl.zeros(channel.shape, tl.float32)
+    for first in range(0, SIZE, TAPS):
+        tap = first + tl.arange(0, TAPS)
+        _, sums = _neighbour_sums(partials, parts, channel, tap - SIZE // 2, CHANNELS, SIZE)
+        around = sums * per_pixel
+        mean += tl.sum(tl.where((tap == SIZE // 2)[:, None], around, 0.0), 0)
+        if weight is not None:
+            logit += tl.sum(around * load_row(weight, tap, SIZE)[:, None], 0)
+    at = tl.program_id(0).to(tl.int64) * CHANNELS + channel
+    tl.store(means + at, mean, channel < CHANNELS)
+    tl.store(gates + at, 1.0 if weight is None else sigmoid(logit), channel < CHANNELS)
 
 
 @kernel
@@ -92,15 +97,17 @@ def _eca_offsets(
     TAPS: tl.constexpr,
 ):
     """A mean's neighbours, in the reverse order, are the gates that it reaches."""
-    channel, tap = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK), tl.arange(0, TAPS)
-    reached, grad_gate = _neighbour_sums(partials, parts, channel, SIZE // 2 - tap, CHANNELS, SIZE)
-    image = tl.program_id(0).to(tl.int64)
-    gate = load_row(gates + image * CHANNELS, reached, CHANNELS)
-    grad_logit = grad_gate * gate * (1.0 - gate)
-    grad_mean = tl.sum(grad_logit * load_row(weight, tap, SIZE)[:, None], 0)
+    channel, image = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK), tl.program_id(0).to(tl.int64)
+    mean, grad_mean = load_row(means + image * CHANNELS, channel, CHANNELS), tl.zeros(channel.shape, tl.float32)
+    row = weight_partials + (image * tl.num_programs(1) + tl.program_id(1)) * SIZE
+    for first in range(0, SIZE, TAPS):
+        tap = first + tl.arange(0, TAPS)
+        reached, grad_gate = _neighbour_sums(partials, parts, channel, SIZE // 2 - tap, CHANNELS, SIZE)
+        gate = load_row(gates + image * CHANNELS, reached, CHANNELS)
+        grad_logit = grad_gate * gate * (1.0 - gate)
+        grad_mean += tl.sum(grad_logit * load_row(weight, tap, SIZE)[:, None], 0)
+        tl.store(row + tap, tl.sum(grad_logit * mean[None, :], 1), tap < SIZE)
     tl.store(offsets + image * CHANNELS + channel, grad_mean * per_pixel, channel < CHANNELS)
-    grad_weight = tl.sum(grad_logit * load_row(means + image * CHANNELS, channel, CHANNELS)[None, :], 1)
-    tl.store(weight_partials + (image * tl.num_programs(1) + tl.program_id(1)) * SIZE + tap, grad_weight, tap < SIZE)
 
 
 class Gates:
@@ -108,7 +115,7 @@ class Gates:
 
     def __init__(self, images: int, channels: int, area: int, weight: Tensor | None) -> None:
         self.grid, size = (images, cdiv(channels, _BLOCK.value)), 1 if weight is None else weight.numel()
-        last = 1 / area, channels, size, block_size(size)
+        last = 1 / area, channels, size, block_size(size, largest=_MOST_TAPS)
         self._gates = Launch(_eca_gates, self.grid, *last, num_warps=8)
         self._offsets = Launch(_eca_offsets, self.grid, *last, num_warps=8)
 

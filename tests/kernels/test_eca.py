@@ -5,8 +5,8 @@ from tests.kernels.cases import Case, Limits, checks_of
 from tests.maps import feature_map
 
 
-def eca(shape, **options):
-    return lambda: (ECA(shape[1]), feature_map(*shape, mean=0.5, **options))
+def eca(shape, kernel_size=None, **options):
+    return lambda: (ECA(shape[1], kernel_size), feature_map(*shape, mean=0.5, **options))
 
 
 CASES = [
@@ -14,6 +14,7 @@ CASES = [
     Case("five-taps-contiguous", eca((3, 130, 5, 4), layout="contiguous")),
     Case("sliced-bf16", eca((2, 9, 4, 3), layout="sliced", dtype=torch.bfloat16)),
     Case("transposed-fp16", eca((2, 8, 3, 5), layout="transposed", dtype=torch.float16)),
+    Case("more-taps-than-channels", eca((2, 20, 3, 4), 33)),
     Case("one-value", eca((2, 1, 1, 1))),
     Case("weight-only", eca((1, 8, 3, 3), grad=False)),
     Case(
