@@ -84,3 +84,12 @@ def derivative(x, KIND: tl.constexpr):
     else:
         result = tl.full(x.shape, 1.0, tl.float32)
     return result
+
+
+@triton.jit
+def activate_with_derivative(x, KIND: tl.constexpr):
+    if KIND == GELU:
+        value, slope = gelu_with_derivative(x)
+    else:
+        value, slope = activate(x, KIND), derivative(x, KIND)
+    return value, slope

@@ -30,7 +30,7 @@ def tied_map(*shape, dtype=torch.float32, layout="channels_last"):
     return laid_out(torch.randint(-2, 2, shape).to(dtype), layout).requires_grad_()
 
 
-def mlp_call(shape, ending="none", batch=True, learns=True, **values):
+def mlp_call(shape, ending="none", batch=True, learns=True, activation="gelu", **values):
     """`ending` is "gate" on one part, or "none" or "skip" on four."""
     parts = [feature_map(*shape, **values) for _ in range(1 if ending == "gate" else 4)]
     channels = shape[1] * len(parts)
@@ -39,7 +39,11 @@ def mlp_call(shape, ending="none", batch=True, learns=True, **values):
     reduce = weights(channels, hidden, 1, 1, spread=hidden**-0.5, grad=learns)
     tail = [feature_map(shape[0], channels, *shape[2:], **values), *norm(channels, False)] if ending == "skip" else []
     layers = pixel_mlp.Layers(expand, *norm(hidden, batch, learns), reduce, *tail)
-    return Call(pixel_mlp.operation, eps=1e-3, out_eps=0.1, gated=ending == "gate"), *parts, *layers
+    return (
+        Call(pixel_mlp.operation, eps=1e-3, out_eps=0.1, gated=ending == "gate", activation=activation),
+        *parts,
+        *layers,
+    )
 
 
 def strips_call(shape, batch=True, learns=True, make=feature_map, **values):
@@ -60,12 +64,12 @@ def unpool_call(shape, make=feature_map, **values):
     return Call(unpool.operation), make(*shape, **values), feature_map(*small, **values)
 
 
-def selective_call(shape, make=feature_map, learns=True, weight_layout="channels_last", **values):
+def selective_call(shape, make=feature_map, learns=True, weight_layout="channels_last", activation="gelu", **values):
     tensors = []
     for size in selective_kernel.weight_shapes(shape[1]):
         weight = laid_out(torch.randn(size) * math.prod(size[1:]) ** -0.5, weight_layout)
         tensors += weight.requires_grad_(learns), weights(size[0], spread=0.5, grad=learns)
-    return Call(selective_kernel.operation), make(*shape, **values), *tensors
+    return Call(selective_kernel.operation, activation=activation), make(*shape, **values), *tensors
 
 
 def blend_call(shape, make=feature_map, **values):

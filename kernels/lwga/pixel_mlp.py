@@ -1,4 +1,4 @@
-"""reduce(GELU(BatchNorm(expand(x)))) on each pixel, on tensor cores. The hidden map is recomputed, never read.
+"""reduce(activation(BatchNorm(expand(x)))) on each pixel, on tensor cores. The hidden map is recomputed, never read.
 
 Inference is one launch. Training is three each way: the moments, their merging and the result; then two sweeps and the
 sum of their parts. A network too wide for one block of units adds a matrix product for the input's gradient.
@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from steelblocks.layout import empty_pixels
+from steelblocks.ops.activation import ACTIVATION_CODES
 from steelblocks.ops.lwga.pixel_mlp import Layers, parts_and_layers
 from steelblocks.ops.track import Running
 
@@ -36,7 +37,7 @@ class _Blocks(NamedTuple):
 
 
 @functools.cache
-def _blocks(channels: int, hidden: int, is_fp32: bool, precision: str, backward: bool) -> _Blocks:
+def _blocks(channels: int, hidden: int, activation: str, is_fp32: bool, precision: str, backward: bool) -> _Blocks:
     is_wide = backward and not is_fp32 and channels > 64  # its sums over the pixels then fill the registers
     is_split = is_fp32 and precision != "tf32"  # each operand is then held twice
     step = block_size(channels, 16, 32 if is_fp32 else 128 if is_wide and channels <= 128 else 64)
@@ -44,7 +45,9 @@ def _blocks(channels: int, hidden: int, is_fp32: bool, precision: str, backward:
     columns = block_size(channels, 16, 64 if is_fp32 else 256 if is_wide else 128)
     pixels = 32 if is_fp32 or (backward and hidden > units and columns < 256) else 64
     tile = Tile(pixels, columns, channels, cdiv(channels, columns))
-    network = Network(hidden, units, step, channels <= step, False, tl.constexpr(precision))
+    network = Network(
+        hidden, units, step, channels <= step, False, ACTIVATION_CODES[activation], tl.constexpr(precision)
+    )
     if units == 128 or columns == 256:
         return _Blocks(tile, network, warps=8, stages=2, per_processor=1)
     return _Blocks(tile, network, warps=4, stages=2, per_processor=3 if columns <= 32 else 2)
@@ -53,13 +56,13 @@ def _blocks(channels: int, hidden: int, is_fp32: bool, precision: str, backward:
 class _Call:
     """What all the launches of one call share."""
 
-    def __init__(self, parts: Sequence[Tensor], layers: Layers, backward: bool) -> None:
+    def __init__(self, parts: Sequence[Tensor], layers: Layers, activation: str, backward: bool) -> None:
         first = self.first = parts[0]
         if len(parts) > 1:
             parts = [x.contiguous(memory_format=torch.channels_last) for x in parts]
         self.parts, self.pixels = tuple(map(flat_view, parts)), first.numel() // first.shape[1]
         self.hidden, self.channels = layers.expand.shape[0], len(parts) * first.shape[1]
-        blocks = _blocks(self.channels, self.hidden, first.element_size() == 4, conv_precision(), backward)
+        blocks = _blocks(self.channels, self.hidden, activation, first.element_size() == 4, conv_precision(), backward)
         self.sizes, self.options = (
             (blocks.tile, blocks.network),
             {"num_warps": blocks.warps, "num_stages": blocks.stages},
@@ -108,10 +111,10 @@ def saved(*tensors: Tensor | None, gated: bool, **options: Any) -> list[Tensor]:
 
 
 def forward(
-    *tensors: Any, eps: float, out_eps: float, gated: bool, running: Sequence[Running | None] = (None,)
+    *tensors: Any, eps: float, out_eps: float, gated: bool, activation: str, running: Sequence[Running | None] = (None,)
 ) -> list[Tensor]:
     parts, layers = parts_and_layers(tensors)
-    call, logits, out_norm = _Call(parts, layers, backward=False), None, None
+    call, logits, out_norm = _Call(parts, layers, activation, backward=False), None, None
     require_shape("each part of the MLP's input", parts[0].shape, *parts[1:])
     require_shape("the MLP's first weight", (call.hidden, call.channels, 1, 1), layers.expand)
     require_shape("the MLP's second weight", (call.channels, call.hidden, 1, 1), layers.reduce)
@@ -138,11 +141,12 @@ def backward(
     eps: float,
     out_eps: float,
     gated: bool,
+    activation: str,
 ) -> list[Tensor | None]:
     parts, layers = parts_and_layers(tensors)
     parts_needed, needed = parts_and_layers(needs)
     call, norm = (
-        _Call(parts, layers, backward=True),
+        _Call(parts, layers, activation, backward=True),
         norm_of(layers.weight, layers.bias, layers.mean, layers.variance, eps),
     )
     statistics, *kept = extras

@@ -7,7 +7,7 @@ part's row of `partials`: the gradients of the norm's bias and weight and of `re
 
 import triton.language as tl
 
-from ..activation import gelu_with_derivative, sigmoid
+from ..activation import activate_with_derivative, sigmoid
 from ..batch_norm import saved_terms
 from ..launch import kernel
 from ..statistics import merge_sums
@@ -59,8 +59,8 @@ def mlp_backward(
         centred = hidden - terms.mean[:, None]
         if not NET.repeats:
             centred = tl.where(place.valid[None, :], centred, 0.0)
-        active, gelu_derivative = gelu_with_derivative(centred * terms.scale[:, None] + terms.bias[:, None])
-        grad *= gelu_derivative
+        active, slope = activate_with_derivative(centred * terms.scale[:, None] + terms.bias[:, None], NET.activation)
+        grad *= slope
         if not SECOND:
             grad_bias += tl.sum(grad, 1)
             grad_weight += tl.sum(grad * centred, 1)

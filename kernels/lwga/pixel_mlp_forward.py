@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..activation import GELU, activate, sigmoid
+from ..activation import activate, sigmoid
 from ..batch_norm import load_statistics, normalise, record_statistics, terms_of
 from ..launch import kernel
 from ..statistics import add_distances, start_distances, store_moments
@@ -38,7 +38,7 @@ def _load_block(parts, expand, reduce, norm, first, channel, TILE: tl.constexpr,
 def _add_block(z, block, parts, expand, tile, pixels, TILE: tl.constexpr, NET: tl.constexpr):
     unit, before, after, scale, shift = block
     hidden = project(expand, before, parts, None, None, unit, tile, pixels, TILE, NET)
-    active = activate(hidden * scale + shift, GELU).to(parts[0].pointer.dtype.element_ty)
+    active = activate(hidden * scale + shift, NET.activation).to(parts[0].pointer.dtype.element_ty)
     return product(tl.trans(active), after, z, parts, NET)
 
 

@@ -23,6 +23,7 @@ class Network(NamedTuple):
     step: int  # channels in a step of a product
     resident: bool  # the step covers every channel, and a program keeps its weights
     repeats: bool  # past its end, x repeats its last pixel, and is not zero
+    activation: int  # a `KIND` of activation.py
     precision: tl.constexpr  # or Triton 3.6 could not pass it on
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..activation import GELU, derivative
+from ..activation import derivative
 from ..dot import dot
 from ..launch import kernel
 from ..neighbours import dense, load_near, store_near
@@ -142,8 +142,9 @@ def _selective_filter_grad(
     FIRST_TAP: tl.constexpr,
     STENCIL: tl.constexpr,
     TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ):
-    """Adds a filter's transpose to `grad_input`, and takes the sum back through the GELU of any `hidden`.
+    """Adds a filter's transpose to `grad_input`, and takes the sum back through the activation of any `hidden`.
 
     The sizes are the pooled maps'.
     """
@@ -155,7 +156,7 @@ def _selective_filter_grad(
     for row in tl.static_range(STENCIL.rows):
         total = rows[row] + load_near(dense(grad_input, CHANNELS), bands, row * STENCIL.dilation, 0)
         if hidden is not None:
-            total *= derivative(load_near(dense(hidden, CHANNELS), bands, row * STENCIL.dilation, 0), GELU)
+            total *= derivative(load_near(dense(hidden, CHANNELS), bands, row * STENCIL.dilation, 0), ACTIVATION)
         totals += (total,)  # type: ignore[assignment]
     for row in tl.static_range(STENCIL.rows):
         store_near(dense(grad_input, CHANNELS), bands, row * STENCIL.dilation, 0, totals[row])

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..activation import GELU, activate, sigmoid
+from ..activation import activate, sigmoid
 from ..launch import kernel
 from ..neighbours import dense, load_near, store_near
 from ..stencil import bands_of, correlate
@@ -55,10 +55,11 @@ def _selective_features(
     listers: tl.int32,
     height: tl.int32,
     width: tl.int32,
+    ACTIVATION: tl.constexpr,
     UNIT: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """The pool, `project_in` and the GELU. The first `listers` programs copy the windows' weights into `taps`."""
+    """The pool, `project_in` and the activation. The first `listers` programs copy the windows' weights to `taps`."""
     CHANNELS: tl.constexpr = UNIT.channels
     if tl.program_id(0) < listers:
         _list_taps(near_weight, far_weight, select_weight, taps, UNIT)
@@ -71,7 +72,7 @@ def _selective_features(
         store(dense(winners, CHANNELS), place, winner)
         values = project(maxima, pooled, project_in, place, CHANNELS, CHANNELS, UNIT.precision)
         store(dense(hidden, CHANNELS), place, values)
-        store(dense(features, CHANNELS), place, activate(values, GELU))
+        store(dense(features, CHANNELS), place, activate(values, ACTIVATION))
 
 
 @kernel

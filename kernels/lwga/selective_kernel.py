@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from steelblocks.layout import empty_pixels
+from steelblocks.ops.activation import ACTIVATION_CODES
 from steelblocks.ops.lwga.pool import pooled_size
 from steelblocks.ops.lwga.selective_kernel import (
     FAR_SIZE,
@@ -55,32 +56,36 @@ class _Sizes:
     def over_pixels(self, kernel: object, programs: int, *sizes: object) -> Launch:
         return Launch(kernel, (programs,), *sizes, self.unit, self.tile, num_warps=self.warps)
 
-    def filters(self, kernel: object) -> list[Launch]:
+    def filters(self, kernel: object, *last: object) -> list[Launch]:
         """For `near` and for `far`. Given no limit, the assembler may spill to save a few registers."""
         return [
-            Launch(kernel, bands.grid, *self.pooled, first_tap, stencil, bands.tile, maxnreg=128)
+            Launch(kernel, bands.grid, *self.pooled, first_tap, stencil, bands.tile, *last, maxnreg=128)
             for bands, first_tap, stencil in ((self.near_bands, 0, NEAR), (self.far_bands, NEAR_TAPS.value, FAR))
         ]
 
 
 class _Forward(_Sizes):
-    def __init__(self, x: Tensor, select_weight: Tensor, precision: str) -> None:
+    def __init__(self, x: Tensor, select_weight: Tensor, precision: str, activation: str) -> None:
         super().__init__(x, select_weight, precision)
         taps = (NEAR_TAPS.value + FAR_TAPS.value) * self.unit.channels + SELECT_TAPS.value * LANES.value
         listers = cdiv(taps, forwards.LISTED.value)
-        self.features = self.over_pixels(forwards._selective_features, listers + self.pooled_tiles, listers, *self.fine)
+        self.features = self.over_pixels(
+            forwards._selective_features, listers + self.pooled_tiles, listers, *self.fine, ACTIVATION_CODES[activation]
+        )
         self.near, self.far = self.filters(forwards._selective_filter)
         self.summary = self.over_pixels(forwards._selective_summary, self.pooled_tiles, *self.fine)
         self.output = self.over_pixels(forwards._selective_output, self.covering_tiles, *self.fine, self.select)
 
 
 class _Backward(_Sizes):
-    def __init__(self, x: Tensor, select_weight: Tensor, precision: str, needs: Sequence[bool]) -> None:
+    def __init__(
+        self, x: Tensor, select_weight: Tensor, precision: str, activation: str, needs: Sequence[bool]
+    ) -> None:
         super().__init__(x, select_weight, precision)
         channels, half, tiles = self.unit.channels, self.unit.half, self.pooled_tiles
         self.output = self.over_pixels(backwards._selective_output_grads, tiles, *self.fine)
         self.summary = self.over_pixels(backwards._selective_summary_grads, tiles, *self.fine, self.select)
-        self.near, self.far = self.filters(backwards._selective_filter_grad)
+        self.near, self.far = self.filters(backwards._selective_filter_grad, ACTIVATION_CODES[activation])
 
         sizes = tuple(size for shape in weight_shapes(channels) for size in (math.prod(shape), shape[0]))
         *self.starts, pitch = list(itertools.accumulate(sizes, initial=0))[::2]
@@ -116,15 +121,15 @@ def _readable(tensors: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def refusal(x: Tensor, *tensors: Tensor) -> str | None:
+def refusal(x: Tensor, *tensors: Tensor, activation: str) -> str | None:
     return "a program holds all the channels of its pixels, 256 at most" if x.shape[1] > 256 else None
 
 
-def forward(x: Tensor, *tensors: Tensor) -> list[Tensor]:
+def forward(x: Tensor, *tensors: Tensor, activation: str) -> list[Tensor]:
     input, weights, precision = flat_view(x), _readable(tensors), conv_precision()
     layers = layers_of(weights)
-    settings = x.shape, x.device, precision
-    plan = planned(_Forward, (input.pointer, *weights), settings, x, layers.select.weight, precision)
+    settings = x.shape, x.device, precision, activation
+    plan = planned(_Forward, (input.pointer, *weights), settings, x, layers.select.weight, precision, activation)
     result, saved = empty_pixels(x, *x.shape), empty_saved(x)
     reduced = saved.near_reduced, saved.far_reduced
     plan.features(
@@ -143,12 +148,14 @@ def forward(x: Tensor, *tensors: Tensor) -> list[Tensor]:
 
 
 def backward(
-    grad_output: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], x: Tensor, *tensors: Tensor
+    grad_output: Tensor, extras: Sequence[Tensor], needs: Sequence[bool], x: Tensor, *tensors: Tensor, activation: str
 ) -> list[Tensor | None]:
     grad, weights, precision = flat_view(grad_output), _readable(tensors), conv_precision()
     saved, layers = Saved(*extras), layers_of(weights)
-    settings = x.shape, x.device, precision, needs[0], any(needs[1:])
-    plan = planned(_Backward, (grad.pointer, *weights, *saved), settings, x, layers.select.weight, precision, needs)
+    settings = x.shape, x.device, precision, activation, needs[0], any(needs[1:])
+    plan = planned(
+        _Backward, (grad.pointer, *weights, *saved), settings, x, layers.select.weight, precision, activation, needs
+    )
     # The gradient at each layer's output. Those of `project_in` and `near` are summed up in place.
     whole, half = saved.hidden, saved.blended
     at = Layers(*map(torch.empty_like, (whole, whole, whole, half, half, saved.summary, whole, whole)))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from steelblocks.nn.block import Block, Device, start_at
 from steelblocks.nn.children import is_stock, read_centred, read_norm
-from steelblocks.nn.conv import convolve, with_skip
+from steelblocks.nn.conv import checked_activation, convolve, with_skip
 from steelblocks.nn.norms import EPS, make_norm, normalise, running_of
 from steelblocks.nn.pixel_mlp import Mixer, PointGate
 from steelblocks.ops.lwga import blend, selective_kernel, strip_gate
@@ -27,15 +27,18 @@ _WINDOWS = {"near": (NEAR_SIZE, 1, True), "far": (FAR_SIZE, FAR_DILATION, True),
 
 
 class Local(nn.Module):
-    """GELU(BatchNorm(3×3 convolution))."""
+    """activation(BatchNorm(3×3 convolution))."""
 
-    def __init__(self, channels: int, eps: float = EPS, **factory: Any) -> None:
+    activation = "gelu"  # for a pickled block that names none
+
+    def __init__(self, channels: int, activation: str, eps: float = EPS, **factory: Any) -> None:
         super().__init__()
+        self.activation = activation
         self.conv = nn.Conv2d(channels, channels, 3, padding=1, bias=False, **factory)
         self.norm = make_norm(channels, eps, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        return normalise([convolve(self.conv, x)], [self.norm], "gelu")
+        return normalise([convolve(self.conv, x)], [self.norm], self.activation)
 
 
 class StripGate(nn.Module):
@@ -65,8 +68,11 @@ class StripGate(nn.Module):
 class SelectiveKernel(nn.Module):
     """Weighs a 5×5 and a wider, dilated view of each pixel against each other, and gates the input with the blend."""
 
-    def __init__(self, channels: int, **factory: Any) -> None:
+    activation = "gelu"  # for a pickled block that names none
+
+    def __init__(self, channels: int, activation: str, **factory: Any) -> None:
         super().__init__()
+        self.activation = activation
         self.project_in = nn.Conv2d(channels, channels, 1, **factory)
         self.near = nn.Conv2d(channels, channels, NEAR_SIZE, padding=NEAR_SIZE // 2, groups=channels, **factory)
         reach = FAR_SIZE // 2 * FAR_DILATION
@@ -90,7 +96,7 @@ class SelectiveKernel(nn.Module):
         return tensors
 
     def forward(self, x: Tensor) -> Tensor:
-        features = convolve(self.project_in, x, "gelu")
+        features = convolve(self.project_in, x, self.activation)
         near = convolve(self.near, features)
         far = convolve(self.far, near)
         near, far, select = convolve(self.reduce_near, near), convolve(self.reduce_far, far), self.select
@@ -118,17 +124,21 @@ class SelfAttention(nn.Module):
 class Context(nn.Module):
     """The global branch, in one of the three modes."""
 
-    def __init__(self, channels: int, mode: str, eps: float = EPS, **factory: Any) -> None:
+    def __init__(self, channels: int, mode: str, activation: str, eps: float = EPS, **factory: Any) -> None:
         super().__init__()
         self.mode = mode
-        self.unit: Any = SelectiveKernel(channels, **factory) if mode == "conv" else SelfAttention(channels, **factory)
+        self.unit: Any = (
+            SelectiveKernel(channels, activation, **factory) if mode == "conv" else SelfAttention(channels, **factory)
+        )
         self.norm = make_norm(channels, eps, **factory)
 
     def _add_selected(self, x: Tensor) -> Tensor:
         unit = self.unit
         is_whole = selective_kernel.is_fused(x) and is_stock(unit, SelectiveKernel)
         tensors = unit.read_tensors() if is_whole else None
-        result = None if tensors is None else selective_kernel.operation.by_kernel(x, *tensors)
+        result = (
+            None if tensors is None else selective_kernel.operation.by_kernel(x, *tensors, activation=unit.activation)
+        )
         return add_unpooled(x, unit(pool(x))) if result is None else result
 
     def forward(self, x: Tensor) -> Tensor:
@@ -147,6 +157,7 @@ class LWGA(Block):
         mode: The context branch. "conv", for large maps, is a selective-kernel unit at half the resolution; "pooled"
             is self-attention at half the resolution; "full", for small maps, is self-attention over every position.
         identity_start: Starts the last BatchNorm's weight at zero, so that a fresh block returns its input.
+        activation: "gelu" or "relu".
         eps: Every BatchNorm's.
     """
 
@@ -156,6 +167,7 @@ class LWGA(Block):
         mode: str = "pooled",
         identity_start: bool = False,
         *,
+        activation: str = "gelu",
         eps: float = EPS,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -166,13 +178,13 @@ class LWGA(Block):
         if mode not in MODES:
             raise ValueError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
         self.channels, self.mode = channels, mode
-        quarter = channels // 4
+        quarter, activation = channels // 4, checked_activation(activation, ("gelu", "relu"))
         options: dict[str, Any] = {"eps": eps, "device": device, "dtype": dtype}
-        self.point = PointGate(quarter, 4 * quarter, **options)
-        self.local = Local(quarter, **options)
+        self.point = PointGate(quarter, 4 * quarter, activation, **options)
+        self.local = Local(quarter, activation, **options)
         self.strips = StripGate(quarter, **options)
-        self.context = Context(quarter, mode, **options)
-        self.mix = Mixer(channels, 2 * channels, **options)
+        self.context = Context(quarter, mode, activation, **options)
+        self.mix = Mixer(channels, 2 * channels, activation, **options)
         if identity_start:
             start_at(self.mix.out_norm, weight=0)
 
@@ -188,6 +200,10 @@ class LWGA(Block):
         parts = [branch(group) for branch, group in zip(branches, groups, strict=True)]
         parts = [part if part.dtype is dtype else part.to(dtype) for part in parts]
         return in_format_of(self.mix(parts, skip), x)
+
+    @property
+    def activation(self) -> str:
+        return self.mix.activation
 
     def extra_repr(self) -> str:
         return f"{self.channels}, mode={self.mode!r}"

@@ -12,16 +12,19 @@ from steelblocks.ops.lwga import pixel_mlp
 
 
 class PixelMlp(nn.Module):
-    """1×1 convolution, BatchNorm, GELU and a 1×1 convolution back to the input's width."""
+    """1×1 convolution, BatchNorm, activation and a 1×1 convolution back to the input's width."""
 
-    def __init__(self, channels: int, hidden: int, eps: float = EPS, **factory: Any) -> None:
+    activation = "gelu"  # for a pickled block that names none
+
+    def __init__(self, channels: int, hidden: int, activation: str, eps: float = EPS, **factory: Any) -> None:
         super().__init__()
+        self.activation = activation
         self.expand = nn.Conv2d(channels, hidden, 1, bias=False, **factory)
         self.norm = make_norm(hidden, eps, **factory)
         self.reduce = nn.Conv2d(hidden, channels, 1, bias=False, **factory)
 
     def _in_steps(self, x: Tensor) -> Tensor:
-        return convolve(self.reduce, normalise([convolve(self.expand, x)], [self.norm], "gelu"))
+        return convolve(self.reduce, normalise([convolve(self.expand, x)], [self.norm], self.activation))
 
     def _fused(
         self, parts: list[Tensor], *tail: Tensor | None, out_eps: float = 0, gated: bool = False
@@ -34,7 +37,13 @@ class PixelMlp(nn.Module):
         layers = pixel_mlp.Layers(expand.weight, *tensors, reduce.weight, *tail)
         running = [running_of(norm, pixels_of(parts[0]))]
         return pixel_mlp.operation.by_kernel(
-            *parts, *layers, eps=norm.eps, out_eps=float(out_eps), gated=gated, running=running
+            *parts,
+            *layers,
+            eps=norm.eps,
+            out_eps=float(out_eps),
+            gated=gated,
+            activation=self.activation,
+            running=running,
         )
 
 
@@ -49,8 +58,8 @@ class PointGate(PixelMlp):
 class Mixer(PixelMlp):
     """skip + BatchNorm(MLP([parts]))."""
 
-    def __init__(self, channels: int, hidden: int, eps: float = EPS, **factory: Any) -> None:
-        super().__init__(channels, hidden, eps, **factory)
+    def __init__(self, channels: int, hidden: int, activation: str, eps: float = EPS, **factory: Any) -> None:
+        super().__init__(channels, hidden, activation, eps, **factory)
         self.out_norm = make_norm(channels, eps, **factory)
 
     def forward(self, parts: list[Tensor], skip: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def lwga(channels, dtype, training=True):
 
 
 def selective(channels, dtype):
-    return block(lambda: Context(channels, "conv"), (32, channels, 40, 40), dtype, training=True)
+    return block(lambda: Context(channels, "conv", "gelu"), (32, channels, 40, 40), dtype, training=True)
 
 
 def stem(channels, dtype, training=True):

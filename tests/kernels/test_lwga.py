@@ -40,6 +40,7 @@ CASES = [
     case("unpool-thin", unpool_call, (2, 16, 3, 1), dtype=FP16),
     case("selective", selective_call, (2, 4, 45, 23), make=tied_map, layout="sliced", weight_layout="contiguous"),
     case("selective-wide", selective_call, (1, 68, 4, 7), layout="contiguous"),
+    case("selective-relu", selective_call, (2, 4, 5, 6), activation="relu"),
     case("selective-tf32", selective_call, (2, 4, 5, 6), grad=False, tf32=True),
     case("selective-fp16", selective_call, (1, 16, 7, 6), dtype=FP16),
     case("selective-bf16", selective_call, (2, 4, 6, 3), dtype=BF16),

@@ -41,6 +41,8 @@ CASES = [
     Case("fp16", fused((2, 8, 9, 7), "bb", dtype=torch.float16, skip=True)),
     Case("bf16", fused((2, 8, 9, 7), "b", dtype=torch.bfloat16)),
     Case("repconv", lambda: (RepConv(6, 6), feature_map(2, 6, 7, 5))),
+    Case("repconv-relu", lambda: (RepConv(6, 6, activation="relu", identity=False, eps=1e-5), feature_map(2, 6, 7, 5))),
+    Case("three-branches-relu", fused((2, 5, 13, 11), "bbb", "relu", skip=True)),
     Case("evaluation", lambda: (ConvBnAct(3, 5).eval(), feature_map(2, 3, 7, 5)), backward=False),
     Case(
         "batch",

@@ -35,6 +35,8 @@ CASES = [
     case("mixer-weights-only", (2, 4, 3, 5), dtype=FP16, grad=False),
     case("mixer-skip", (2, 12, 7, 5), "skip", batch=False, backward=False),
     case("mixer-far-from-zero", (2, 4, 9, 9), mean=100.0, spread=0.1, backward=False, tolerance=1e-3),
+    case("gate-relu", (2, 12, 5, 7), "gate", activation="relu"),
+    case("mixer-relu-wide", (1, 36, 3, 5), activation="relu"),
     case("mixer-128", (2, 32, 5, 7), dtype=BF16),
     case("mixer-288", (1, 72, 5, 7), dtype=FP16),
     # ptxas 12.8 spares today's kernels at this width, but not every backward pass: see test_assembler.py.
@@ -42,6 +44,7 @@ CASES = [
     case("gate-64", (2, 64, 11, 13), "gate", dtype=FP16),
     full_size("gate-batch", (32, 16, 80, 80), "gate", registers=168),
     full_size("mixer-batch", (32, 16, 80, 80), registers=255, shared=WHOLE_PROCESSOR),
+    full_size("mixer-batch-relu", (32, 24, 56, 56), activation="relu", registers=255, shared=WHOLE_PROCESSOR),
     full_size("mixer-batch-256", (32, 64, 20, 20), registers=255),
     full_size("mixer-inference", (1, 32, 40, 40), "skip", batch=False, backward=False, registers=255),
 ]

@@ -153,6 +153,19 @@ def test_repconv_with_each_activation(activation, identity):
     assert explain(deployed).splitlines()[0] == explain(usual).splitlines()[0]
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_lwga_with_relu_runs_on_the_same_kernels(instruction_set, mode):
+    x = feature_map(2, 32, 9, 8)
+    block = as_if_trained(LWGA(32, mode, activation="relu"), x)
+    for training in (False, True):
+        exact = copy.deepcopy(block.train(training)).double()
+        assert_all_close(result_and_gradients(block, x)[:2], result_and_gradients(exact, *widened(x))[:2], 1e-4)
+        assert served(block, x) == served(LWGA(32, mode).train(training), x)
+    assert_all_close([deploy(block)(x)], [block.eval()(x)])
+    with pytest.raises(ValueError, match="one of gelu, relu"):
+        LWGA(32, activation="silu")
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning", "ignore:Constant folding")
 @torch.no_grad()
 def test_the_options_export():

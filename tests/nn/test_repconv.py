@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 
 from steelblocks import ConvBnAct, RepConv, deploy
 from steelblocks.nn.norms import normalise
+from steelblocks.ops.activation import ACTIVATIONS
 from tests.maps import LAYOUTS, assert_all_close, feature_map, result_and_gradients, widened
 from tests.plain import repconv as plain
 from tests.weights import as_if_trained
@@ -74,7 +75,7 @@ def test_calls_a_sync_batchnorm(monkeypatch):
     assert len(called) == 3
 
 
-@pytest.mark.parametrize("activation", ["none", "silu", "gelu", "sigmoid"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(
     ("dtype", "rounding"), [(torch.float32, 1e-5), (torch.float16, 2**-10), (torch.bfloat16, 2**-7)]
 )

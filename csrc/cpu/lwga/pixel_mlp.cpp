@@ -1,4 +1,4 @@
-// reduce(GELU(BatchNorm(expand(x)))) on each pixel of channels-last maps. Threads take runs of pixels, tile by tile.
+// reduce(GELU or ReLU(BatchNorm(expand(x)))) on each pixel of channels-last maps. Threads take runs of pixels, by tiles.
 //
 // With given statistics, forward is one pass whose hidden values never leave the cache. The batch's statistics take a
 // pass before it. Backward is a pass for the norm's sums and the second weight's gradient, then a pass for the rest.
@@ -19,7 +19,7 @@ namespace {
 constexpr Index kMostKept = 7 << 20;  // floats
 
 struct Network {
-  SB_FIELDS(Tensor expand; BatchNorm norm; Tensor reduce);
+  SB_FIELDS(Tensor expand; BatchNorm norm; Activation activation; Tensor reduce);
 };
 
 // skip + norm(z), on the norm's own statistics.
@@ -67,11 +67,19 @@ void copy_in(const Map& map, Range pixels, Block to, Index column = 0) {
   });
 }
 
-// GELU and its derivative, roughly if they are about to be rounded.
-struct Gelu {
-  bool is_rough;
-  SB_INLINE Vec operator()(Vec x) const { return is_rough ? x * kRoughNormalCdf(x) : activate<Activation::kGelu>(x); }
+// The activation and its derivative. GELU's are rough if they are about to be rounded.
+struct Curve {
+  bool is_relu, is_rough;
+  Curve(Activation activation, Product product)
+      : is_relu(activation == Activation::kRelu), is_rough(product == Product::kBFloat16) {
+    require(is_relu || activation == Activation::kGelu, "expected GELU or ReLU");
+  }
+  SB_INLINE Vec operator()(Vec x) const {
+    if (is_relu) return activate<Activation::kRelu>(x);
+    return is_rough ? x * kRoughNormalCdf(x) : activate<Activation::kGelu>(x);
+  }
   SB_INLINE Vec derivative(Vec x, Vec& value) const {
+    if (is_relu) return sb::derivative<Activation::kRelu>(x, value);
     if (!is_rough) return sb::derivative<Activation::kGelu>(x, value);
     value = (*this)(x);
     return kRoughGeluDerivative(x);
@@ -155,7 +163,7 @@ struct HiddenMap {
 void SB_KERNEL(pixel_mlp_forward, const std::vector<Tensor>& parts, const Network& network, bool gated,
                const std::optional<Residual>& residual, const Tensor& statistics, const Tensor& result) {
   const Mlp mlp(parts, network);
-  const Gelu gelu{mlp.product == Product::kBFloat16};
+  const Curve curve(network.activation, mlp.product);
   const Tensor &mean = network.norm.mean, &variance = network.norm.variance;
   const Index channels = mlp.shape.c, hidden = mlp.hidden;
   const PixelMap out(result.required(), mlp.shape),
@@ -197,7 +205,7 @@ void SB_KERNEL(pixel_mlp_forward, const std::vector<Tensor>& parts, const Networ
         if (!values.kept) multiply(rows, hidden, in, channels, expand, h);
         norm.apply(h, rows, hidden, [=](Index r, Index c, Index, Vec value) SB_LAMBDA {
           __builtin_prefetch(h.row(r + 8) + c);
-          store(a.row(r) + c, gelu(value));
+          store(a.row(r) + c, curve(value));
         });
         multiply(rows, channels, a, hidden, reduce, z);
         if (gated) {
@@ -224,7 +232,7 @@ void SB_KERNEL(pixel_mlp_forward, const std::vector<Tensor>& parts, const Networ
 void SB_KERNEL(pixel_mlp_backward, const std::vector<Tensor>& parts, const Network& network, bool gated,
                const Tensor& statistics, const Tensor& grad_output, const Gradients& grads) {
   const Mlp mlp(parts, network);
-  const Gelu gelu{mlp.product == Product::kBFloat16};
+  const Curve curve(network.activation, mlp.product);
   const Index channels = mlp.shape.c, hidden = mlp.hidden;
   const Map grad = float_map(grad_output, mlp.shape);
   const PixelMap grad_x(grads.input, mlp.shape);
@@ -250,7 +258,7 @@ void SB_KERNEL(pixel_mlp_backward, const std::vector<Tensor>& parts, const Netwo
       copy_in(grad, pixels, dz);
       multiply(rows, hidden, dz, channels, reduce_back, g);
       return norm.apply(h, rows, hidden, [=](Index r, Index c, Index, Vec value) SB_LAMBDA {
-        store(g.row(r) + c, load(g.row(r) + c) * gelu.derivative(value, value));
+        store(g.row(r) + c, load(g.row(r) + c) * curve.derivative(value, value));
         store(a.row(r) + c, value);
       });
     }
@@ -259,7 +267,7 @@ void SB_KERNEL(pixel_mlp_backward, const std::vector<Tensor>& parts, const Netwo
     copy_in(grad, pixels, grad_tile);
     const Block derivatives = derivative_tile, grad_block = grad_tile, direct = grad_x.target(pixels, direct_terms);
     norm.apply(h, rows, hidden, [=](Index r, Index c, Index, Vec value) SB_LAMBDA {
-      store(derivatives.row(r) + c, gelu.derivative(value, value));
+      store(derivatives.row(r) + c, curve.derivative(value, value));
       store(a.row(r) + c, value);
     });
     multiply(rows, channels, a, hidden, reduce, dz);

@@ -6,12 +6,14 @@ from torch import Tensor
 from steelblocks.cpu import native
 from steelblocks.cpu.norm_act import BatchNorm
 from steelblocks.cpu.tensors import dense, empty, empty_image, pixel_map, readable_image, restore
+from steelblocks.ops.activation import ACTIVATION_CODES
 from steelblocks.ops.lwga.pixel_mlp import Layers, parts_and_layers
 
 
 class Network(NamedTuple):
     expand: Tensor
     norm: BatchNorm
+    activation: int
     reduce: Tensor
 
 
@@ -27,9 +29,9 @@ class Gradients(NamedTuple):
     reduce: Tensor | None
 
 
-def _network(layers: Layers, eps: float) -> Network:
+def _network(layers: Layers, eps: float, activation: str) -> Network:
     norm = BatchNorm(dense(layers.weight), dense(layers.bias), dense(layers.mean), dense(layers.variance), eps)
-    return Network(dense(layers.expand), norm, dense(layers.reduce))
+    return Network(dense(layers.expand), norm, ACTIVATION_CODES[activation], dense(layers.reduce))
 
 
 def _residual(layers: Layers, eps: float) -> Residual | None:
@@ -41,14 +43,14 @@ def _residual(layers: Layers, eps: float) -> Residual | None:
     )
 
 
-def forward(*tensors: Any, eps: float, out_eps: float, gated: bool) -> list[Tensor]:
+def forward(*tensors: Any, eps: float, out_eps: float, gated: bool, activation: str) -> list[Tensor]:
     parts, layers = parts_and_layers(tensors)
     n, channels, height, width = parts[0].shape
     result = empty_image(n, channels * len(parts), height, width, parts[0].dtype)
     statistics = empty(2, layers.weight.shape[0])
     native.pixel_mlp_forward(
         parts=[*map(readable_image, parts)],
-        network=_network(layers, eps),
+        network=_network(layers, eps, activation),
         gated=gated,
         residual=_residual(layers, out_eps),
         statistics=statistics,
@@ -65,6 +67,7 @@ def backward(
     eps: float,
     out_eps: float,
     gated: bool,
+    activation: str,
 ) -> list[Tensor | None]:
     parts, layers = parts_and_layers(tensors)
     parts_needed, needed = parts_and_layers(needs)
@@ -78,7 +81,7 @@ def backward(
     )
     native.pixel_mlp_backward(
         parts=[*map(readable_image, parts)],
-        network=_network(layers, eps),
+        network=_network(layers, eps, activation),
         gated=gated,
         statistics=statistics,
         grad_output=readable_image(grad),

@@ -1,4 +1,4 @@
-"""A two-layer network on each pixel: z = reduce(GELU(BatchNorm(expand(x)))), with the step that follows it.
+"""A two-layer network on each pixel: z = reduce(activation(BatchNorm(expand(x)))), with the step that follows it.
 
 x comes in one or more parts of one shape and dtype, which are read side by side along the channels. After the parts
 come the tensors of `Layers`. The result has x's shape and is one of:
@@ -7,6 +7,7 @@ come the tensors of `Layers`. The result has x's shape and is one of:
     skip + BatchNorm(z)     if there is a skip; this norm uses the given statistics
     z                       otherwise
 
+The activation is "gelu" or "relu".
 The 2×hidden mean and biased variance that the inner norm used follow the result. The hidden map is never saved.
 On batch statistics, Triton's gate adds z for its backward pass.
 """
@@ -19,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelblocks.layout import empty_map
+from steelblocks.ops.activation import ACTIVATIONS
 from steelblocks.ops.norm_act import batch_norm
 from steelblocks.ops.operation import Operation, needs_grad
 
@@ -46,11 +48,11 @@ def self_gate(x: Tensor, logits: Tensor) -> Tensor:
     return x + x * logits.sigmoid()
 
 
-def reference(*tensors: Tensor | None, eps: float, out_eps: float, gated: bool) -> list[Tensor]:
+def reference(*tensors: Tensor | None, eps: float, out_eps: float, gated: bool, activation: str) -> list[Tensor]:
     parts, layers = parts_and_layers(tensors)
     x = torch.cat(list(parts), 1)
     hidden, statistics = batch_norm(F.conv2d(x, layers.expand.to(x.dtype)), *layers[1:5], eps)
-    result = F.conv2d(F.gelu(hidden), layers.reduce.to(x.dtype))
+    result = F.conv2d(ACTIVATIONS[activation](hidden), layers.reduce.to(x.dtype))
     if gated:
         result = self_gate(x, result)
     elif layers.skip is not None:
@@ -76,4 +78,6 @@ def _flops(*tensors: Tensor | None, **_: Any) -> int:
     return 4 * len(parts) * parts[0].numel() * layers.expand.shape[0]
 
 
-operation = Operation("pixel_mlp", "float eps, float out_eps, bool gated", reference, _outputs, _refusal, _flops)
+operation = Operation(
+    "pixel_mlp", "float eps, float out_eps, bool gated, str activation", reference, _outputs, _refusal, _flops
+)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelblocks.layout import empty_map
+from steelblocks.ops.activation import ACTIVATIONS
 from steelblocks.ops.lwga import blend, pool, unpool
 from steelblocks.ops.operation import Operation
 from steelblocks.ops.track import KERNEL_DTYPES
@@ -41,7 +42,7 @@ class Saved(NamedTuple):
     """All but the taps are N×H×W×channels at the pooled size."""
 
     pooled: Tensor
-    hidden: Tensor  # before the GELU
+    hidden: Tensor  # before the activation
     features: Tensor
     near: Tensor
     far: Tensor
@@ -68,22 +69,22 @@ def weight_shapes(channels: int) -> Layers:
     return Layers(square, near, far, narrowing, narrowing, select, (channels, half, 1, 1), square)
 
 
-def unit(x: Tensor, layers: Layers) -> Tensor:
+def unit(x: Tensor, layers: Layers, activation: str) -> Tensor:
     """K in plain PyTorch."""
 
     def conv(layer: Layer, x: Tensor, dilation: int = 1) -> Tensor:
         weight, bias = layer.weight.to(x.dtype), layer.bias if layer.bias is None else layer.bias.to(x.dtype)
         return F.conv2d(x, weight, bias, 1, dilation * (weight.shape[2] // 2), dilation, x.shape[1] // weight.shape[1])
 
-    features = F.gelu(conv(layers.project_in, x))
+    features = ACTIVATIONS[activation](conv(layers.project_in, x))
     near = conv(layers.near, features)
     reduced = conv(layers.reduce_near, near), conv(layers.reduce_far, conv(layers.far, near, FAR_DILATION))
     blended = blend.blend_with(lambda summary: conv(layers.select, summary), *reduced)
     return conv(layers.project_out, features * conv(layers.expand, blended))
 
 
-def reference(x: Tensor, *tensors: Tensor) -> list[Tensor]:
-    return unpool.reference(x, unit(pool.reference(x)[0], layers_of(tensors)))
+def reference(x: Tensor, *tensors: Tensor, activation: str) -> list[Tensor]:
+    return unpool.reference(x, unit(pool.reference(x)[0], layers_of(tensors), activation))
 
 
 def empty_saved(x: Tensor) -> Saved:
@@ -98,11 +99,11 @@ def empty_saved(x: Tensor) -> Saved:
     return Saved(*maps)
 
 
-def _outputs(x: Tensor, *_: Tensor) -> list[Tensor]:
+def _outputs(x: Tensor, *_: Tensor, activation: str) -> list[Tensor]:
     return [empty_map(x, *x.shape), *empty_saved(x)]
 
 
-def _refusal(x: Tensor, *tensors: Any) -> str | None:
+def _refusal(x: Tensor, *tensors: Any, activation: str) -> str | None:
     """Wrong arguments go to torch, for its error messages."""
     if x.dim() != 4 or x.shape[1] % 2:
         return "the input is not a batch of maps with an even number of channels"
@@ -114,12 +115,12 @@ def _refusal(x: Tensor, *tensors: Any) -> str | None:
     return None if fit else "a layer has another shape"
 
 
-def _flops(x: Tensor, *tensors: Tensor) -> int:
+def _flops(x: Tensor, *tensors: Tensor, activation: str) -> int:
     pixels = x.shape[0] * pool.pooled_size(x.shape[2]) * pool.pooled_size(x.shape[3])
     return 2 * pixels * sum(weight.numel() for weight in tensors[::2])
 
 
-operation = Operation("selective_kernel", "", reference, _outputs, _refusal, _flops)
+operation = Operation("selective_kernel", "str activation", reference, _outputs, _refusal, _flops)
 
 
 def is_fused(x: Tensor) -> bool:
