@@ -10,8 +10,7 @@ import time
 import torch
 from timm.layers import EcaModule
 
-from steelblocks import ECA, LWGA, RepConv, create_model
-from steelblocks.nn.load_original import load_original
+from steelblocks import ECA, LWGA, RepConv, create_model, load_original
 from tests.plain.originals import RepVggBlock
 
 SECONDS = 3  # for each line

@@ -13,6 +13,7 @@ from steelblocks.nn.deform_conv import DeformConv2d
 from steelblocks.nn.deform_conv_pack import DeformConv2dPack, ModulatedDeformConv2dPack
 from steelblocks.nn.dlka import DLKA
 from steelblocks.nn.eca import ECA
+from steelblocks.nn.load_original import load_original
 from steelblocks.nn.lwga import LWGA
 from steelblocks.nn.repconv import RepConv
 from steelblocks.nn.sdep import SDEP
@@ -43,6 +44,7 @@ __all__ = [
     "explain",
     "list_models",
     "load",
+    "load_original",
     "portable_onnx",
     "train",
     "use_backend",

@@ -6,8 +6,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from steelblocks import DLKA, ECA, LWGA, ConvBnAct, RepConv
-from steelblocks.nn.load_original import load_original
+from steelblocks import DLKA, ECA, LWGA, ConvBnAct, RepConv, load_original
 from tests.maps import assert_all_close
 from tests.plain.originals import Dlka, LwgaNetBlock, RepVggBlock
 from tests.weights import as_if_trained
