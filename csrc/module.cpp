@@ -246,9 +246,10 @@ class Calls {
   py::list kept_;
 };
 
-// A hash of the objects' classes, and of the versions of the dicts among them. None where Python keeps no versions.
+// A hash of the objects' classes, and of the versions of the dicts among them. None from Python 3.13 on, which leaves
+// the version of an object's dict as it is when an attribute is set.
 py::object stamp([[maybe_unused]] const py::list& objects) {
-#if PY_VERSION_HEX < 0x030E0000
+#if PY_VERSION_HEX < 0x030D0000
   uint64_t total = 0;
   for (Index i = 0, count = Index(objects.size()); i < count; ++i) {
     __builtin_prefetch(PyList_GET_ITEM(objects.ptr(), std::min(i + 24, count - 1)));

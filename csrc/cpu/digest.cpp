@@ -22,15 +22,13 @@ uint64_t hash(const uint8_t* bytes, Index count) {
 }
 
 // Reads up to kWhole bytes whole, and of more only kSamples lines, the first and the last among them.
-// True if it read them all.
-bool SB_KERNEL(add_to_digest, const Tensor& memory, const Tensor& digest) {
+void SB_KERNEL(add_to_digest, const Tensor& memory, const Tensor& digest) {
   const Index count = memory.required().count();
   const uint8_t* const bytes = memory.dense<uint8_t>(count);
   int64_t& total = *digest.required().dense<int64_t>(1);
   const auto add = [&](uint64_t part) { total = int64_t(uint64_t(total) * 0x100000001b3u + part); };
-  if (count <= kWhole) return add(hash(bytes, count)), true;
+  if (count <= kWhole) return add(hash(bytes, count));
   for (Index i = 0; i < kSamples; ++i) add(hash(bytes + (count - kLine) * i / (kSamples - 1), kLine));
-  return false;
 }
 
 }  // namespace

@@ -14,14 +14,13 @@ class Digest:
         self._total = torch.zeros(1, dtype=torch.int64, device="cpu")
         self._cell = self._total.numpy()
 
-    def add(self, x: Tensor) -> bool:
-        """True if all of it is read. Its storage must stay where it is for as long as `holds` is called."""
+    def add(self, x: Tensor) -> None:
+        """Its storage must stay where it is for as long as `holds` is called."""
         memory = x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
         self._cell[0] = self._expected
-        is_whole = native.add_to_digest(memory=memory, digest=self._total)
+        native.add_to_digest(memory=memory, digest=self._total)
         self._expected = self._cell[0]
         self._calls.append("add_to_digest", memory=memory, digest=self._total)
-        return bool(is_whole)
 
     def holds(self) -> bool:
         self._cell[0] = 0

@@ -198,10 +198,11 @@ class Snapshot:
     def watch_tensor(self, x: Tensor) -> None:
         self.tensors.append(x)
         self._places.append(x.data_ptr())
-        is_read_whole = x.is_cpu and self._digest is not None and self._digest.add(x)
-        if not (is_read_whole or x.is_inference()):
+        if not x.is_inference():  # a digest alone misses a new shape or strides, and changes that cancel in its sum
             self._counted.append(x)
             self._versions += _torch.versions([x])
+        if x.is_cpu and self._digest is not None:
+            self._digest.add(x)
 
     def _dicts_and_classes_hold(self) -> bool:
         stamp = self._kernels and self._kernels.stamp(self._stamped)

@@ -223,6 +223,7 @@ CHANGES = {
     "inner-cast": lambda model: model.layers.half().float(),
     "in-place": lambda model: model.layers[0].weight[1, 1].mul_(2),
     "data": lambda model: model.layers[0].weight.data[1, 1].mul_(2),
+    "transposed": lambda model: model.layers[0].weight.transpose_(2, 3),
     "in-inference-mode": in_inference_mode,
     "statistics": lambda model: model.layers[1].running_var.add_(1),
     "state-dict": lambda model: model.state_dict()["layers.1.bias"].add_(1),
@@ -257,6 +258,24 @@ def test_on_the_cpu_so_does_one_that_torch_does_not_count(write, filters):
     assert replays(model, x)
     write(model.layers[0].weight)
     assert [is_replayed(model, x) for _ in range(3)] == [False, False, True]
+
+
+def test_a_mask_whose_ones_only_move():
+    """Such changes can cancel in a digest."""
+    model, x = deploy(Model(lambda self, x: x.relu() * self.mask.exp(), mask=torch.zeros(8))), torch.ones(1, 2, 3, 8)
+    for ones in ([0, 7], [2, 5], [1, 6], [3, 4]):
+        model.mask.zero_()[ones] = 1
+        for _ in range(3):
+            assert_close(model(x), model.mask.exp().expand_as(x))
+
+
+def test_a_stamp_sees_an_attribute_or_there_is_none():
+    """From Python 3.13 on, the values of an object that has few attributes lie outside its dict."""
+    stamp, holder = backends.kernels_of("cpu", "digest").stamp, type("Holder", (), {})()
+    holder.gain = 1
+    before = stamp([vars(holder)])
+    holder.gain = 2
+    assert before is None or stamp([vars(holder)]) != before
 
 
 @on_graphs
