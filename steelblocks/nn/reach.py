@@ -91,6 +91,8 @@ class _Search:
             return self._function_parts(x)
         elif kind is types.MethodType:
             return [x.__func__, x.__self__]
+        elif kind is types.BuiltinMethodType:  # as an autograd function's `apply`
+            return [x.__self__]
         elif kind in (staticmethod, classmethod):
             return [x.__func__]
         elif kind is property:

@@ -90,6 +90,23 @@ def test_any_method_may_be_the_way_in():
     assert owners(accelerate(Tracker()).align) == owners(accelerate(hosts.Alias()).forward) == {"steelblocks"}
 
 
+def test_an_autograd_function_under_the_name_of_its_apply():
+    class Sample(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *args):
+            return hosts.dcn(*args)
+
+    sample = Sample.apply
+
+    class Layer(hosts.Base):
+        def forward(self, x):
+            return sample(*self.arguments(x))
+
+    with Watch() as watch:
+        accelerate(Layer())(image())
+    assert watch.owners == {"steelblocks"}
+
+
 def test_a_helper_that_is_yet_to_be_imported(tmp_path, monkeypatch):
     class Lazy(hosts.Base):
         def forward(self, x):
