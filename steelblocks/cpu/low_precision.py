@@ -100,7 +100,7 @@ def convolve(
 ) -> Tensor:
     """Without a window it is a 1×1 convolution of joined parts. The encodings are the input's, skip's and result's."""
     result = empty_image(*shape, dtype)
-    shared = {
+    shared: dict[str, object] = {
         "weight": layer.weight.panels,
         "bias": layer.bias,
         "result": result,

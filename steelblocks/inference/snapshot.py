@@ -205,7 +205,7 @@ class Snapshot:
             self._digest.add(x)
 
     def _dicts_and_classes_hold(self) -> bool:
-        stamp = self._kernels and self._kernels.stamp(self._stamped)
+        stamp = self._kernels.stamp(self._stamped) if self._kernels else None
         if stamp is not None and stamp == self._stamp:
             return True
         if any(self._empty) or list(map(type, self._parts)) != self._classes:
