@@ -37,10 +37,11 @@ class ECA(Block):
         super().__init__()
         if channels < 1:
             raise ValueError(f"channels must be positive, got {channels}")
-        size = int((math.log2(channels) + 1) / 2) | 1 if kernel_size is None else kernel_size
-        if not isinstance(size, Integral) or isinstance(size, bool) or size < 1 or size % 2 == 0:
+        given: Any = int((math.log2(channels) + 1) / 2) | 1 if kernel_size is None else kernel_size
+        size = int(given) if isinstance(given, Integral) and not isinstance(given, bool) else 0
+        if size < 1 or size % 2 == 0:
             raise ValueError(f"kernel_size must be a positive odd integer, got {kernel_size!r}")
-        self.conv = nn.Conv1d(1, 1, int(size), padding=int(size) // 2, bias=False, device=device, dtype=dtype)
+        self.conv: nn.Conv1d = nn.Conv1d(1, 1, size, padding=size // 2, bias=False, device=device, dtype=dtype)
 
     def read_weight(self) -> Tensor | None:
         """That of `conv`, if an operation can stand in for it: it is centred, and has no bias and no hook."""
