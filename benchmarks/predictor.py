@@ -17,7 +17,7 @@ from steelblocks.harness.data.images import read_image, stack, to_input
 from steelblocks.harness.predict import list_images
 from steelblocks.harness.predictor import Predictor
 
-SIZES = {(200, 200): ((224, 224), 300), (1024, 4096): ((1152, 4608), 5)}  # the model's input, and the rounds
+SIZES = {(200, 200): ((224, 224), 150), (1024, 4096): ((1152, 4608), 3)}  # the model's input, and the rounds
 KINDS = {
     "grey": lambda x: x,
     "RGB": lambda x: cv2.merge([x] * 3),
@@ -42,12 +42,13 @@ def frame(folder):
 def best_times(calls, rounds):
     """The least of each, in turns. On one thread it is the processor's time, which other programs disturb less."""
     clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
-    times = np.zeros((rounds + 2, len(calls)))
+    times = np.zeros((rounds + 1, len(calls)))
     for index in np.ndindex(times.shape):
+        calls[index[1]]()  # so that each is timed with its own weights in the cache
         began = clock()
         calls[index[1]]()
         times[index] = clock() - began
-    return times[2:].min(0)
+    return times[1:].min(0)
 
 
 @torch.no_grad()

@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     for folder in filter(None, (args.coco and args.coco.parent, args.csv and args.csv.parent, args.yolo)):
         folder.mkdir(parents=True, exist_ok=True)  # now, rather than fail when the work is done
     if weights.locate(args.weights) == weights.FILE:
-        model = f"{checkpoint.model.config['name']} at {checkpoint.image_size} pixels"
+        model = f"{checkpoint.config['name']} at {checkpoint.image_size} pixels"
         say(f"using the shipped model {weights.NAME}, {model}; {weights.LIMIT} (see {weights.CARD})")
     predictor = Predictor(
         checkpoint, conf=args.conf, scale=args.scale, precision=args.precision, device=device, count=len(paths)

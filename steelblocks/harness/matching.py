@@ -33,7 +33,7 @@ class Matches(NamedTuple):
 
     @property
     def clean(self) -> np.ndarray:
-        return ~self.shows.any(1)
+        return self.shows.sum(1) == 0
 
 
 def overlaps(found: np.ndarray, true: np.ndarray, crowds: np.ndarray, least: float) -> Iterator[tuple[int, np.ndarray]]:

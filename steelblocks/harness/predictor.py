@@ -1,7 +1,9 @@
 """The one way from pictures to defects, for programs, for `predict` and `eval`, and for validation."""
 
+import ctypes
 import math
 import os
+import sys
 import time
 import warnings
 from collections import deque
@@ -9,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import cv2
 import numpy as np
@@ -68,12 +70,23 @@ class _Job:
     bands: Iterable[_Band] = ()  # row by row
     found: list[Detections] = field(default_factory=list)
 
+    @property
+    def band_count(self) -> int:
+        return len(self.columns) * len(self.rows)
+
+
+def _release_freed_memory() -> None:
+    """glibc cannot reuse all that a band's maps leave behind, so a strip would otherwise take more with each band."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
 
 class Predictor:
     """Finds defects in pictures of any size. Build it once, and call it from any number of threads.
 
     Args:
         weights: A checkpoint, its file, or the name of a shipped one.
+        model: The module to load the file into, if it was trained as a module of your own.
         conf: The score to pass, in place of the checkpoint's thresholds.
         scale: Model pixels for each of a picture's, or "fit" to fit each into the square. By default, as in training.
         precision: "fp32", which is fp16 on a GPU; or "bf16" or "int8" on the CPU.
@@ -92,6 +105,7 @@ class Predictor:
         self,
         weights: str | os.PathLike[str] | Checkpoint = "neu-det",
         *,
+        model: nn.Module | None = None,
         conf: float | None = None,
         scale: Scale = None,
         precision: str | None = "fp32",
@@ -101,15 +115,17 @@ class Predictor:
         scoring: bool = False,
         count: float = math.inf,
     ) -> None:
-        for name, value, *limits in (
+        for name, value, kind, least, most in (
             ("conf", conf, float, 0, 1),
             ("scale", None if scale == "fit" else scale, float, MIN_SCALE, MAX_SCALE),
             ("white_level", white_level, int, 256, 65535),
             ("nms_iou", nms_iou, float, 0, 1),
         ):
             if value is not None:
-                check_number(name, value.item() if isinstance(value, np.generic) else value, *limits)
-        checkpoint = weights if isinstance(weights, Checkpoint) else read_checkpoint(weights)
+                check_number(name, value.item() if isinstance(value, np.generic) else value, kind, least, most)
+        if isinstance(weights, Checkpoint) and model is not None:
+            raise ValueError("a Checkpoint holds its model, so `model` is only for a file")
+        checkpoint = weights if isinstance(weights, Checkpoint) else read_checkpoint(weights, model=model)
         self.checkpoint = replace(
             checkpoint,
             pixel_max=int(white_level or checkpoint.pixel_max),
@@ -137,14 +153,14 @@ class Predictor:
     @overload
     def __call__(self, pictures: Source) -> Detections: ...
     @overload
-    def __call__(self, pictures: Iterable[Source]) -> list[Detections]: ...
+    def __call__(self, pictures: list[Any] | tuple[Source, ...]) -> list[Detections]: ...
     def __call__(self, pictures: Source | Iterable[Source]) -> Detections | list[Detections]:
         """Takes a path, an array of H×W or H×W×3 (RGB) in uint8 or uint16, or a list of them.
 
         Raises ValueError for a picture that cannot be read, so that none is ever taken for clean.
         """
         is_one = isinstance(pictures, str | os.PathLike | np.ndarray) or not isinstance(pictures, Iterable)
-        found = []
+        found = list[Detections]()
         for result in self.stream([pictures] if is_one else list(pictures)):  # type: ignore[arg-type, list-item]
             if result.detections is None:
                 raise ValueError(f"{result.path or f'picture {len(found)}'}: {result.error}")
@@ -168,6 +184,8 @@ class Predictor:
                 if len(batch) == self._batch_size(band):
                     full_shape = band.pixels.shape[:2]
                     self._detect(batch, len(batch))
+                if job.band_count > 1:
+                    _release_freed_memory()
             yield from self._finished(waiting)
         if batch:  # filled up if that saves the model a plan for another shape
             is_filled = self._deployed is not None and batch[0][1].pixels.shape[:2] == full_shape
@@ -193,7 +211,7 @@ class Predictor:
                 coming.append(pool.submit(self._prepare, source))
                 while len(coming) > ahead:
                     job = coming.popleft().result()
-                    ahead = 2 * threads if len(job.columns) == len(job.rows) == 1 else 0
+                    ahead = 2 * threads if job.band_count == 1 else 0
                     yield job
             yield from (future.result() for future in coming)
 
@@ -259,7 +277,7 @@ class Predictor:
         self._count("boxes", began)
 
     def _finished(self, waiting: deque[_Job]) -> Iterator[Prediction]:
-        while waiting and len(waiting[0].found) == len(waiting[0].columns) * len(waiting[0].rows):
+        while waiting and len(waiting[0].found) == waiting[0].band_count:
             began, job = time.perf_counter(), waiting.popleft()
             if step := len(job.columns):
                 rows = [join_bands(job.found[at : at + step], job.columns, 0) for at in range(0, len(job.found), step)]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import steelblocks
 from steelblocks.harness import predictor as predicting
 from steelblocks.harness import scaling
 from steelblocks.harness.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
@@ -195,3 +196,9 @@ def test_a_model_with_other_outputs_is_refused(spots):
 def test_a_scale_or_threshold_that_cannot_be_is_not_stored(shipped, tmp_path, change):
     with pytest.raises(ValueError, match=next(iter(change)).rstrip("s")):
         write_checkpoint(tmp_path / "a", replace(shipped.checkpoint, **change))
+
+
+def test_a_file_is_loaded_into_a_module_of_ones_own(spots, tmp_path):
+    write_checkpoint(tmp_path / "a", replace(spots, thresholds=[0.7, 0.3], module="BrightSpots"))
+    predictor = steelblocks.Predictor(tmp_path / "a", model=BrightSpots(), device="cpu")
+    assert predictor(painted((64, 64), (8, 8, 40, 40))).labels.tolist() == [1]

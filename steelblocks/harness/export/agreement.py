@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from steelblocks.harness.checkpoint import Checkpoint
 from steelblocks.models import Detector
 
 _ATTEMPTS = 5
@@ -15,6 +16,14 @@ _ATTEMPTS = 5
 class Errors(NamedTuple):
     boxes: float  # in pixels
     scores: float
+
+
+def detector_of(checkpoint: Checkpoint) -> Detector:
+    if not isinstance(checkpoint.model, Detector):
+        raise TypeError(
+            f"only a detector that `create_model` gives is exported, not a {type(checkpoint.model).__name__}"
+        )
+    return checkpoint.model
 
 
 def _pictures(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:

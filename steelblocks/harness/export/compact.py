@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from steelblocks.harness.checkpoint import Checkpoint, write_checkpoint
-from steelblocks.harness.export.agreement import Errors, largest_errors
+from steelblocks.harness.export.agreement import Errors, detector_of, largest_errors
 from steelblocks.harness.ranges import StoredRanges
 
 # The boxes that rounding moves most are those of points which see no object.
@@ -20,7 +20,7 @@ def export_compact(checkpoint: Checkpoint, path: Path) -> Errors:
     """
     if path.exists():
         raise FileExistsError(f"{path} exists, and export never replaces a checkpoint; remove it, or name another file")
-    original, size = checkpoint.model, checkpoint.image_size
+    original, size = detector_of(checkpoint), checkpoint.image_size
     halved = copy.deepcopy(original)
     for parameter in halved.parameters():
         if parameter.dim() > 1 and (half := parameter.data.half()).isfinite().all():

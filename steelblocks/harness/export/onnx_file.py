@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from steelblocks import __version__, portable_onnx
 from steelblocks.harness.checkpoint import Checkpoint
-from steelblocks.harness.export.agreement import Errors, largest_errors, typical_errors
+from steelblocks.harness.export.agreement import Errors, detector_of, largest_errors, typical_errors
 from steelblocks.harness.export.qdq import quantise
 from steelblocks.harness.files import write_atomically
 from steelblocks.inference.deploy import calibrated_layers
@@ -28,7 +28,7 @@ ALLOWED_IN_INT8 = Errors(boxes=2.5, scores=0.05)  # on average
 
 
 def _metadata(checkpoint: Checkpoint) -> dict[str, str]:
-    model, size = checkpoint.model, checkpoint.image_size
+    model, size = detector_of(checkpoint), checkpoint.image_size
     if checkpoint.pixel_max > 255:
         sixteen_bits: dict[str, object] = {"divide_16_bit_by": checkpoint.pixel_max, "clip_to": [0, 1]}
     else:  # it was trained on 8-bit images, so it knows no sensor
@@ -125,7 +125,7 @@ def export_onnx(
     """
     if opset not in OPSETS:
         raise ValueError(f"the opset must be from {OPSETS[0]} to {OPSETS[-1]}, got {opset}")
-    model, size = checkpoint.model, checkpoint.image_size
+    model, size = detector_of(checkpoint), checkpoint.image_size
     ranges = checkpoint.calibration() if precision == "int8" else None
     with portable_onnx() if portable else nullcontext():
         proto = _folded(_trace(model, model.in_channels, opset, size if fixed_size else None))
