@@ -14,8 +14,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 import steelblocks
+from steelblocks import train
 from steelblocks.harness.checkpoint import read_checkpoint
-from steelblocks.loading import train
+from steelblocks.harness.training.train import _Run
 from steelblocks.models.head import Detect
 from tests.cli.commands import command
 from tests.harness.sets import write_set
@@ -138,6 +139,23 @@ def test_the_process_is_left_as_it_was(tmp_path, data, interrupted):
     assert state() == before
 
 
+@pytest.mark.parametrize(("image_scale", "best"), [(0, 1), (1, 2)])
+def test_on_frames_the_best_is_the_latest_epoch_near_the_highest_score(tmp_path, data, monkeypatch, image_scale, best):
+    """The two validation boxes allow 0.28."""
+    scores = iter([0.9, 0.7, 0.5])
+    monkeypatch.setattr(_Run, "_validate", lambda *_: {"map50": 1.0, "map50_95": next(scores)})
+    assert train(own(), data, tmp_path, image_scale=image_scale, **SHORT)["best"]["epoch"] == best
+
+
+def test_a_run_on_windows_resumes_bit_for_bit(tmp_path, data):
+    options = SHORT | {"image_scale": 1.5, "epochs": 2}
+    train(own(), data, tmp_path / "whole", **options)
+    with pytest.raises(ZeroDivisionError):
+        train(own(), data, tmp_path / "broken", on_epoch=lambda row: 1 / 0, **options)
+    train(own(1), data, tmp_path / "broken", resume=True, device="cpu")
+    assert_equal(*(load_file(tmp_path / run / "last.safetensors") for run in ("whole", "broken")))
+
+
 def undecoded():
     model = own()
     model.head.train = lambda mode: None
@@ -173,7 +191,7 @@ def test_the_manuals_examples(tmp_path, monkeypatch):
     create, page, namespace = timm.create_model, ROOT / "docs/training.md", {}
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(timm, "create_model", lambda name, **options: create(name, **options | {"pretrained": False}))
-    monkeypatch.setattr(steelblocks, "train", lambda *a, **options: train(*a, **options | SHORT | {"epochs": 1}), False)
+    monkeypatch.setattr(steelblocks, "train", lambda *a, **options: train(*a, **options | SHORT | {"epochs": 1}))
     write_set(tmp_path / "DATA")
     for block in blocks(page, "python"):
         exec(compile(block, page, "exec"), namespace)

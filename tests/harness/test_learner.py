@@ -100,6 +100,15 @@ def test_averaging_over_all_the_steps_gives_their_mean():
     torch.testing.assert_close(learner.average.levels[0][1].weight, torch.stack(weights).mean(0))
 
 
+def test_a_settled_average_has_the_mean_of_the_batches_statistics():
+    learner, batches = Learner(Tiny(), Recipe(), 100, Processes(cpu := torch.device("cpu"))), [batch(), batch()]
+    learner.settle_average(batches)
+    *before, norm = learner.average.levels[0]
+    maps = torch.nn.Sequential(*before)(to_input(torch.cat([each.pixels for each in batches]), 3, cpu))
+    torch.testing.assert_close(norm.running_mean, maps.mean((0, 2, 3)))
+    assert (norm.training, norm.momentum) == (False, 0.1)
+
+
 def test_a_step_reads_no_value():
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):

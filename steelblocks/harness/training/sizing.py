@@ -16,6 +16,7 @@ SMALL_BOX = 16  # pixels across, which is two points of the finest map; three bo
 TINY_BOX = 4
 MAX_ASPECT = 2.25  # the papers fit GC10-DET's 2048×1000 into a square
 WINDOW_SIDES = 256, 640
+FOR_FRAMES = {"optimizer": "muon", "averaging": 0.1, "mosaic": 0.0, "scale": 0.25, "flip_vertical": 0.5}
 STEPS_PER_EPOCH = 16
 MIN_BATCH = 4
 
@@ -57,11 +58,10 @@ def suit_to(
     """
     if not chosen.keys() & {"image_size", "image_scale"}:
         recipe = replace(recipe, image_scale=_frame_scale(samples, recipe, least_scale))
-    suited: dict[str, Any] = {}
     if recipe.image_scale:
         recipe = replace(recipe, image_size=chosen.get("image_size") or _window_side(samples, recipe.image_scale))
-        suited |= {"mosaic": 0.0, "scale": 0.25, "flip_vertical": 0.5, "averaging": 0.1}
     step = 2 ** int(math.log2(max(MIN_BATCH, processes, len(epoch_slots(samples, recipe)) / STEPS_PER_EPOCH)))
+    suited: dict[str, Any] = dict(FOR_FRAMES) if recipe.image_scale else {}
     suited |= {"step_images": min(step, Recipe.step_images), "batch_size": min(max(step, processes), Recipe.batch_size)}
     return replace(recipe, **{key: value for key, value in suited.items() if key not in chosen})
 

@@ -44,6 +44,7 @@ from steelblocks.harness.training.start import (
 from steelblocks.harness.training.windows import picture_size
 
 STATISTICS_IMAGES = 96
+SCORE_NOISE = 0.4  # by which mAP50-95 on one box varies between epochs that are as good as each other
 
 
 class _Running(NamedTuple):
@@ -273,8 +274,12 @@ class _Run:
         return {key: summary[key] for key in SCORES}
 
     def _keep_if_best(self, checkpoint: Checkpoint) -> None:
-        row = self.history[-1]
-        if row["map50_95"] >= self.best.get("map50_95", -1):
+        """Frames hold few defects, and an early epoch's lucky score on those must not outlast a model that is done."""
+        row, boxes = self.history[-1], sum(len(sample.labels) for sample in self.dataset.splits["val"])
+        to_beat = self.best.get("map50_95", -1)
+        if self.best and self.recipe.image_scale:
+            to_beat = max(to_beat, self.history[self.best_epoch() - 1]["map50_95"]) - SCORE_NOISE / math.sqrt(boxes)
+        if row["map50_95"] >= to_beat:
             write_checkpoint(
                 self.folder.best, replace(checkpoint, training={"history": self.history}, training_tensors={})
             )
