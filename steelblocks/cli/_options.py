@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -60,9 +61,10 @@ def share(text: str) -> float:
     return value
 
 
-def add_conf(parser: argparse._ActionsContainer) -> None:
+def add_conf(add_argument: Callable[..., object]) -> None:
+    """Takes a parser's `add_argument`, or a group's."""
     help = "the score to pass, for every class (default: the checkpoint's thresholds, or 0.25 if it has none)"
-    parser.add_argument("--conf", type=float, metavar="C", help=help)
+    add_argument("--conf", type=float, metavar="C", help=help)
 
 
 def add_scale(parser: argparse.ArgumentParser) -> None:

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", type=Path, required=True, metavar="FILE", help=_options.WEIGHTS_HELP)
     parser.add_argument("--split", choices=("train", "val", "test", "all"), default="val", help="(default: val)")
     point = parser.add_mutually_exclusive_group()
-    _options.add_conf(point)
+    _options.add_conf(point.add_argument)
     point.add_argument("--recall", type=fraction, metavar="R", help="choose thresholds that find that share of defects")
     help = "the overlap from which those thresholds have found a defect; thin cracks need less (default: 0.5)"
     parser.add_argument("--iou", type=fraction, default=0.5, metavar="X", help=help)

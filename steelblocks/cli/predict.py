@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", type=Path, nargs="+", metavar="IMAGES", help="files or folders")
     help = f"{_options.WEIGHTS_HELP} (default: that one)"
     parser.add_argument("--weights", type=Path, default=weights.FILE, metavar="FILE", help=help)
-    _options.add_conf(parser)
+    _options.add_conf(parser.add_argument)
     _options.add_scale(parser)
     _options.add_white_level(parser)
     _options.add_nms_iou(parser)

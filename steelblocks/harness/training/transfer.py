@@ -158,16 +158,17 @@ def transfer(
     Args:
         images: Gives a batch like the training ones, if the model has BatchNorms that the source has not.
     """
-    old, new = dict(source.model.state_dict()), model.state_dict()
+    trained: Any = source.model
+    old, new = dict(trained.state_dict()), model.state_dict()
     for block in model.modules():
         _zero(*_BRANCH_ENDS.get(type(block), lambda _: [])(block))
-    adders = _convert_units(old, source.model, model)
+    adders = _convert_units(old, trained, model)
     _convert_kernels(old, new)
-    _convert_sdep(old, source.model, model)
-    if source.model.config["stem"] and model.config["stem"]:
-        _convert_stem(old, source.model, model)
-    if source.model.in_channels != model.in_channels:
-        _convert_input(old, source.model.in_channels, model.in_channels)
+    _convert_sdep(old, trained, model)
+    if trained.config["stem"] and model.config["stem"]:
+        _convert_stem(old, trained, model)
+    if trained.in_channels != model.in_channels:
+        _convert_input(old, trained.in_channels, model.in_channels)
 
     old_rows = {name: row for row, name in enumerate(source.classes)}
     rows = [row for row, name in enumerate(classes) if name in old_rows]
@@ -183,7 +184,7 @@ def transfer(
             copied[name] = tensor.numel()
     share = sum(copied.values()) / sum(tensor.numel() for tensor in new.values())
     if share < 0.25:
-        raise ValueError(f"the weights are of a {source.model.config['name']}, and fit only {share:.0%} of this model")
+        raise ValueError(f"the weights are of a {trained.config['name']}, and fit only {share:.0%} of this model")
 
     norms = {name: norm for name, norm in model.named_modules() if isinstance(norm, nn.BatchNorm2d)}
     unmeasured = [norm for name, norm in norms.items() if f"{name}.running_var" not in copied or norm in adders]
