@@ -24,6 +24,8 @@ class CMakeBuild(build_ext):
     """Builds the CPU modules, then the CUDA module if nvcc is found. Either may fail without failing the install."""
 
     def run(self) -> None:
+        if sys.platform == "win32":  # the kernels need GCC's vector extensions, and Python there loads no .so file
+            return
         package = (ROOT if self.inplace or self.editable_mode else Path(self.build_lib).resolve()) / "steelblocks"
         for stale in package.glob("_*.so"):  # or a failed build would leave kernels of other sources
             stale.unlink()
