@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", dest="name", choices=list_models(), metavar="NAME", help=help)
     parser.add_argument("--in-channels", type=int, choices=(1, 3), help="1 for a grey-level model (default: 3)")
     parser.add_argument("--weights", metavar="FILE", help=f"fine-tune {_options.WEIGHTS_HELP}")
+    parser.add_argument("--teachers", nargs="+", metavar="FILE", help="checkpoints whose outputs are learnt too")
     _options.add_unlabelled(parser)
     _options.add_white_level(parser)
     _options.add_device(parser)

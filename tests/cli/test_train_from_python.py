@@ -15,7 +15,7 @@ from torch import nn
 
 import steelblocks
 from steelblocks import train
-from steelblocks.harness.checkpoint import read_checkpoint
+from steelblocks.harness.checkpoint import read_checkpoint, write_checkpoint
 from steelblocks.harness.training.train import _Run
 from steelblocks.models.head import Detect
 from tests.cli.commands import command
@@ -156,6 +156,22 @@ def test_a_run_on_windows_resumes_bit_for_bit(tmp_path, data):
     assert_equal(*(load_file(tmp_path / run / "last.safetensors") for run in ("whole", "broken")))
 
 
+def test_a_taught_run_resumes_bit_for_bit_and_knows_what_its_teacher_saw(tmp_path, data, finished):
+    teacher = read_checkpoint(finished / "last.safetensors")
+    teacher.trained_on |= {"0123456789abcdef"}
+    write_checkpoint(file := tmp_path / "teacher", teacher)
+    options = SHORT | {"epochs": 2, "degrade": 0.5, "backgrounds": 0.2}
+    train(own(), data, tmp_path / "untaught", **options)
+    train(own(), data, tmp_path / "whole", teachers=[file], **options)
+    with pytest.raises(ZeroDivisionError):
+        train(own(), data, tmp_path / "broken", teachers=[file], on_epoch=lambda row: 1 / 0, **options)
+    train(own(1), data, tmp_path / "broken", resume=True, device="cpu")
+    untaught, whole, broken = (tmp_path / run / "last.safetensors" for run in ("untaught", "whole", "broken"))
+    assert_equal(load_file(whole), load_file(broken))
+    assert not torch.equal(load_file(whole)["down.weight"], load_file(untaught)["down.weight"])
+    assert "0123456789abcdef" in read_checkpoint(broken, model=own()).trained_on
+
+
 def undecoded():
     model = own()
     model.head.train = lambda mode: None
@@ -171,6 +187,8 @@ def undecoded():
         (lambda: steelblocks.deploy(own()), {}, ValueError, "deployed copy"),
         (own, {"lwga": True}, ValueError, "lwga is an option of a model that is given by name"),
         (own, {"weights": "neu-det"}, ValueError, "cannot load.*Missing key"),
+        (own, {"teachers": "neu-det"}, ValueError, "teachers must be a list"),
+        (own, {"teachers": ["neu-det"]}, ValueError, "does not know the class"),
         (own, {"epoch": 1}, TypeError, "no option 'epoch'"),
         (own, {"on_epoch": []}, TypeError, "on_epoch must be"),
         (own, {"white_level": 100}, ValueError, "white_level must be"),

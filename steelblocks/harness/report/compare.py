@@ -48,7 +48,7 @@ def compare_runs(paths: Sequence[Path], checkpoint: str) -> dict[str, Any]:
 
 def _names(records: list[dict[str, Any]]) -> list[str]:
     """The model's name, the switches that are not its own, and the parts of the recipe in which the runs differ."""
-    recipes = [record["recipe"] | {"weights": record["weights"], "seed": None} for record in records]
+    recipes = [x["recipe"] | {"weights": x["weights"], "teachers": x.get("teachers"), "seed": None} for x in records]
     varied = [key for key in recipes[0] if any(recipe[key] != recipes[0][key] for recipe in recipes)]
     with torch.device("meta"):
         usual = {

@@ -7,6 +7,7 @@ import numpy as np
 
 from steelblocks.harness.data.images import alike, fill_value
 from steelblocks.harness.scaling import Size
+from steelblocks.harness.training.camera import degrade, draw_clean_steel
 from steelblocks.harness.training.recipe import Recipe
 
 Labelled = tuple[np.ndarray, np.ndarray]
@@ -68,8 +69,17 @@ def jitter_colour(image: np.ndarray, recipe: Recipe, rng: np.random.Generator) -
     return (cv2.cvtColor(cv2.merge(planes), cv2.COLOR_HSV2RGB) + 0.5).astype(image.dtype)
 
 
+def _through_camera(tile: Labelled, recipe: Recipe, rng: np.random.Generator) -> Labelled:
+    image, boxes = tile
+    if rng.random() < recipe.backgrounds:
+        return draw_clean_steel(image, rng), boxes[:0]
+    return (degrade(image, rng), boxes) if rng.random() < recipe.degrade else tile
+
+
 def augment(tiles: Sequence[Labelled], size: Size, recipe: Recipe, rng: np.random.Generator) -> Labelled:
     """One training picture, of `size` unless it is transposed, from one tile or four. The tiles are not changed."""
+    if recipe.backgrounds or recipe.degrade:
+        tiles = [_through_camera(tile, recipe, rng) for tile in tiles]
     image, boxes = tiles[0] if len(tiles) == 1 else mosaic(tiles, size, rng)
     image, boxes = scale_and_shift(image, boxes, size, recipe, rng)
     image = jitter_colour(image, recipe, rng)

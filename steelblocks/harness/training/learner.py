@@ -17,6 +17,7 @@ from steelblocks.harness.checkpoint import channels_of
 from steelblocks.harness.data.images import to_input
 from steelblocks.harness.scaling import Size
 from steelblocks.harness.training.batches import Batch
+from steelblocks.harness.training.distill import Teachers
 from steelblocks.harness.training.graphs import HalfPrecision
 from steelblocks.harness.training.loss import detection_loss
 from steelblocks.harness.training.optimizers import MOMENTUM, STATE_KEYS, make_optimizer
@@ -84,8 +85,9 @@ class Learner:
         processes: Processes,
         cuda_graphs: bool = True,
         size: Size | None = None,
+        teachers: Teachers | None = None,
     ) -> None:
-        self.recipe, self.per_epoch, self.processes = recipe, per_epoch, processes
+        self.recipe, self.per_epoch, self.processes, self.teachers = recipe, per_epoch, processes, teachers
         device, on_gpu = processes.device, processes.device.type == "cuda"
         if on_gpu and recipe.precision != "fp32":
             raise ValueError(f"precision {recipe.precision} is for the CPU; a GPU trains under fp16 autocast")
@@ -121,7 +123,8 @@ class Learner:
             maps = self.forward(images)
         if len(images) > len(batch.pixels):
             maps = [level[:1] for level in maps]
-        terms = detection_loss(maps, batch.boxes.to(device, non_blocking=True), self.processes.add_up)
+        taught = self.teachers(number, batch.pixels) if self.teachers else None
+        terms = detection_loss(maps, batch.boxes.to(device, non_blocking=True), self.processes.add_up, taught)
         # The processes' gradients are averaged, and their shares should add up.
         self.scaler.scale(terms.sum() * (batch.total * self.processes.count)).backward()
         rate, momentum, batches = schedule(self.recipe, number, self.per_epoch)

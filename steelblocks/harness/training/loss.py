@@ -16,6 +16,7 @@ from steelblocks.models.head import BINS, STRIDES
 
 TERMS = ("box", "class", "dfl")
 CLAIMS = 10
+TAUGHT_POINTS = 128
 LEAST_SIDE = 16  # a narrower box is widened to this when its candidates are chosen
 EPS = 1e-7
 PAIRS = 2**22  # of a box and a point, that are compared at once; each takes about 70 bytes
@@ -108,7 +109,10 @@ def assign(logits: Tensor, anchors: Tensor, truth: Tensor) -> tuple[Tensor, Tens
 
 
 def detection_loss(
-    maps: Sequence[Tensor], truth: Tensor, add_up: Callable[[Tensor], Tensor] = lambda total: total
+    maps: Sequence[Tensor],
+    truth: Tensor,
+    add_up: Callable[[Tensor], Tensor] = lambda total: total,
+    taught: Tensor | None = None,
 ) -> Tensor:
     """The three `TERMS`, with their gains. Training descends their sum times the number of images.
 
@@ -116,23 +120,54 @@ def detection_loss(
         maps: A detector's output in training mode.
         truth: As `Batch.boxes`.
         add_up: Sums a value over the processes that share the batch; the terms are then this process's share.
+        taught: A teacher's output in evaluation mode, which then counts as much as the truth.
     """
     logits = torch.cat([level.flatten(2).transpose(1, 2) for level in maps], 1).float()
     anchors = _anchors(tuple(level.shape[2:] for level in maps), logits.device)
+    terms = _label_loss(logits, anchors, truth, add_up)
+    return terms if taught is None else (terms + _teacher_loss(logits, anchors, taught, add_up)) / 2
+
+
+def _label_loss(logits: Tensor, anchors: Tensor, truth: Tensor, add_up: Callable[[Tensor], Tensor]) -> Tensor:
     if len(truth):
         where, owner, weight = assign(logits, anchors, truth)
     else:
         where = owner = truth.new_empty(0, dtype=torch.long)
         weight = truth.new_empty(0)
     chosen, targets = logits.flatten(0, 1).index_select(0, where), truth[owner]
-    x, y, stride = anchors[:, where % logits.shape[1]]
-    x, y, edges = x / stride, y / stride, (targets[:, :4] / stride[:, None]).unbind(1)
 
     # Binary cross-entropy is softplus(logit) − target·logit, and the target is 0 but at the positives.
     hits = chosen.gather(1, 4 * BINS + targets[:, 4:5].long()).squeeze(1)
     class_loss = F.softplus(logits[..., 4 * BINS :].contiguous()).sum() - (weight * hits).sum()
+    return _terms(class_loss, chosen, anchors[:, where % logits.shape[1]], targets[:, :4], weight, add_up)
 
-    bins = torch.arange(BINS, dtype=logits.dtype, device=logits.device)
+
+def _teacher_loss(logits: Tensor, anchors: Tensor, taught: Tensor, add_up: Callable[[Tensor], Tensor]) -> Tensor:
+    """The teacher's scores are the targets at every point, and its boxes at each picture's `TAUGHT_POINTS` best."""
+    taught, (count, points, _) = taught.transpose(1, 2), logits.shape
+    class_loss = F.binary_cross_entropy_with_logits(logits[..., 4 * BINS :], taught[..., 4:], reduction="sum")
+    weight, best = taught[..., 4:].amax(2).topk(min(TAUGHT_POINTS, points))
+    where = (best + torch.arange(count, device=best.device)[:, None] * points).flatten()
+    centres, sizes = taught.flatten(0, 1)[where, :4].chunk(2, 1)
+    boxes, chosen = (
+        torch.cat([centres - sizes / 2, centres + sizes / 2], 1),
+        logits.flatten(0, 1).index_select(0, where),
+    )
+    return _terms(class_loss, chosen, anchors[:, best.flatten()], boxes, weight.flatten(), add_up)
+
+
+def _terms(
+    class_loss: Tensor,
+    chosen: Tensor,
+    anchors: Tensor,
+    boxes: Tensor,
+    weight: Tensor,
+    add_up: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """`chosen` are the logits of the points that are to give `boxes`, and `anchors` are theirs."""
+    x, y, stride = anchors
+    x, y, edges = x / stride, y / stride, (boxes / stride[:, None]).unbind(1)
+    bins = torch.arange(BINS, dtype=chosen.dtype, device=chosen.device)
     log_shares = chosen[:, : 4 * BINS].unflatten(1, (4, BINS)).log_softmax(2)
     box_loss = (weight * (1 - complete_iou(_corners(log_shares.exp() @ bins, x, y), edges))).sum()
 

@@ -5,6 +5,7 @@ import csv
 import io
 import itertools
 import json
+import os
 import platform
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,7 +29,8 @@ from steelblocks.harness.training.recipe import Recipe, check_number
 from steelblocks.models.factory import model_config
 
 LOCK_SECONDS = 8  # the workers of a run that was killed take a few seconds to notice, and hold its lock until then
-INPUTS = {"weights": None, "unlabelled": "skip", "white_level": None}  # a record's other settings, and their defaults
+# A record's other settings, and their defaults.
+INPUTS = {"weights": None, "teachers": None, "unlabelled": "skip", "white_level": None}
 _RECORD = {"split": str, "classes": list, "model": dict, "weights": str | None, "recipe": dict, "environments": list}
 _SCORES = ("map50", "map50_95")
 _METRICS = {"best": dict, "last": dict}
@@ -40,6 +42,11 @@ def _is_row(row: Any, epoch: int, last: bool) -> bool:
     if not isinstance(row, dict) or not row.keys() >= (columns | {*_SCORES} if last else columns):
         return False
     return row["epoch"] == epoch and all(type(value) in (int, float) for value in row.values())
+
+
+def check_teachers(files: Any) -> None:
+    if not isinstance(files, list) or not all(isinstance(file, str | os.PathLike) for file in files):
+        raise ValueError(f"teachers must be a list of checkpoints' files, got {files!r:.80}")
 
 
 class RunFolder:
@@ -83,6 +90,7 @@ class RunFolder:
                 content["model"] = model if model.get(OWN) and "name" in model else model_config(**model)
                 if content.get("white_level") is not None:
                     check_number("white_level", content["white_level"], int, 256, 65535)
+                check_teachers(content.get("teachers") or [])
                 if len(content["classes"]) != content["model"].get("num_classes"):
                     raise ValueError("its class names do not fit its model")
             else:

@@ -18,7 +18,7 @@ from steelblocks.harness.scaling import describe_fitting
 from steelblocks.harness.training.batches import TrainingBatches
 from steelblocks.harness.training.fitted import FittedImages
 from steelblocks.harness.training.recipe import Recipe, check_number
-from steelblocks.harness.training.run_folder import INPUTS, RunFolder
+from steelblocks.harness.training.run_folder import INPUTS, RunFolder, check_teachers
 from steelblocks.harness.training.transfer import transfer
 from steelblocks.models import Switches, create_model
 from steelblocks.weights import locate
@@ -29,18 +29,26 @@ RECIPE_KEYS = [setting.name for setting in fields(Recipe)]
 MODEL_KEYS = ["name", "in_channels", *(setting.name for setting in fields(Switches))]
 
 
+def _lasting_name(checkpoint: str | os.PathLike[str]) -> str:
+    """The same from any folder, and for a shipped one from any installation."""
+    name = os.fspath(checkpoint)
+    return os.path.abspath(name) if locate(name) == Path(name) else name
+
+
 def chosen_settings(model: str | nn.Module | None, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that are set, with the model's name, as a run's record holds them."""
     if unknown := options.keys() - {*RECIPE_KEYS, *INPUTS, *MODEL_KEYS[1:]}:
         raise TypeError(f"train has no option {min(unknown)!r}; `steelblocks train --help` lists them")
-    chosen = {key: list(x) if isinstance(x, tuple) else x for key, x in options.items() if x is not None}
+    chosen: dict[str, Any] = {k: list(x) if isinstance(x, tuple) else x for k, x in options.items() if x is not None}
     if not isinstance(model, nn.Module):
         chosen |= {} if model is None else {"name": model}
     elif switches := chosen.keys() & MODEL_KEYS:
         raise ValueError(f"{min(switches)} is an option of a model that is given by name, and not of a module")
-    if "weights" in chosen:  # the same from any folder, and for a shipped one from any installation
-        name = os.fspath(chosen["weights"])
-        chosen["weights"] = os.path.abspath(name) if locate(name) == Path(name) else name
+    if "weights" in chosen:
+        chosen["weights"] = _lasting_name(chosen["weights"])
+    if "teachers" in chosen:
+        check_teachers(chosen["teachers"])
+        chosen["teachers"] = [_lasting_name(file) for file in chosen["teachers"]]
     check_number("white_level", chosen.get("white_level", 256), int, 256, 65535)
     if chosen.get("in_channels", 3) not in (1, 3):
         raise ValueError(f"in_channels must be 1 or 3, got {chosen['in_channels']!r:.80}")

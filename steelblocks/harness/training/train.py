@@ -24,6 +24,7 @@ from steelblocks.harness.report import console
 from steelblocks.harness.report.plots import plot_history, plot_scores
 from steelblocks.harness.thresholds import choose_thresholds
 from steelblocks.harness.training.batches import Batch, TrainingBatches
+from steelblocks.harness.training.distill import Teachers
 from steelblocks.harness.training.fitted import FittedImages
 from steelblocks.harness.training.learner import Learner, schedule, start_statistics
 from steelblocks.harness.training.loss import TERMS
@@ -111,6 +112,8 @@ def _train(
         raise ValueError(f"the images, labels or split of {data} are not those that {out} was started on")
     if earlier := last or source:
         seen = trained_on(earlier.trained_on, folder.last if last else settings["weights"], dataset)
+    teachers = {file: read_checkpoint(file) for file in settings.get("teachers") or ()}
+    seen = seen.union(*(trained_on(teacher.trained_on, file, dataset) for file, teacher in teachers.items()))
     dataset = dataset if is_older else hold_out(dataset, seen)
     if leading:
         console.warn_of(dataset.problems)
@@ -124,6 +127,7 @@ def _train(
     if module is not None:
         check_model(module, dataset.classes, picture_size(dataset.splits["train"], recipe), processes.device)
     start = last or first_checkpoint(dataset, settings, recipe, source, module)
+    teaching = Teachers(teachers, start, recipe, processes.device) if teachers else None
     start.trained_on = seen | keys_and_likenesses(dataset)
     record = record or {
         "data": os.path.abspath(data),
@@ -143,7 +147,7 @@ def _train(
             run.write_record()
             folder.write_split(dataset)
         if not run.is_over():
-            run.train(not (continuing or source), running)
+            run.train(not (continuing or source), running, teaching)
         if not leading:
             return None
         results = run.report()
@@ -186,7 +190,7 @@ class _Run:
         done = len(self.history)
         return done > 0 and (done >= self.recipe.epochs or 0 < self.recipe.patience <= done - self.best_epoch())
 
-    def train(self, from_scratch: bool, running: _Running) -> None:
+    def train(self, from_scratch: bool, running: _Running, teachers: Teachers | None) -> None:
         recipe, processes, on_gpu = self.recipe, self.processes, self.processes.device.type == "cuda"
         fitting = recipe.image_size, self.start.in_channels, self.start.pixel_max, recipe.image_scale
         images = FittedImages(self.dataset.splits["train"], *fitting)
@@ -195,7 +199,9 @@ class _Run:
             sample = replace(recipe, batch_size=max(recipe.batch_size, images_for_statistics(recipe) * processes.count))
             first = TrainingBatches(images, sample, processes.rank, processes.count)[0]
             start_statistics(self.start.model, first, processes.device)
-        learner = Learner(self.start.model, recipe, batches.per_epoch, processes, running.cuda_graphs, batches.size)
+        learner = Learner(
+            self.start.model, recipe, batches.per_epoch, processes, running.cuda_graphs, batches.size, teachers
+        )
         if self.history:
             try:
                 learner.restore(self.start.training["learner"], self.start.training_tensors)
