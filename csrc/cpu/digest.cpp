@@ -9,13 +9,14 @@ namespace {
 
 constexpr Index kLine = 64, kWhole = 16 << 10, kSamples = 8;
 
-// Every word gets a factor of its own, so that swapped words differ.
+// Every word gets a factor of its own, so that swapped words differ. Evenly spaced ones would let changes cancel.
 uint64_t hash(const uint8_t* bytes, Index count) {
   uint64_t sum = 0;
   for (Index i = 0; i < count / 4; ++i) {
     uint32_t word;
     std::memcpy(&word, bytes + 4 * i, 4);
-    sum += uint64_t(word) * (uint32_t(i) * 0x9e3779b2u + 1);
+    const uint32_t step = uint32_t(i) * 0x9e3779b1u;
+    sum += uint64_t(word) * ((step ^ step >> 15) | 1);
   }
   for (Index i = count / 4 * 4; i < count; ++i) sum = sum * 257 + bytes[i];
   return sum;

@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate
 
 from steelblocks import _torch, backends
 
-MAX_BYTES = 128 << 20  # a call that needs more is so long that its Python does not count
+MAX_BYTES = 256 << 20  # a call that needs more is so long that its Python does not count
 
 _Late = Callable[[list[Tensor]], Any]  # takes the tensors in the slots
 
