@@ -49,6 +49,14 @@ def _blurred(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return cv2.blur(values, (1, length) if rng.random() < 0.5 else (length, 1))
 
 
+def _sharpened(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """By a better lens and harder light, under which the brightest and the darkest marks saturate."""
+    detail = values - cv2.GaussianBlur(values, (0, 0), rng.uniform(1, 3))
+    middle, gain, (below, above) = float(np.median(values)), _log_uniform(1, 3, rng), rng.uniform(0.1, 0.6, 2).tolist()
+    marks = (values - middle + rng.uniform(0, 2) * detail) * gain
+    return (middle + marks.clip(-below, above)).clip(0, 1)
+
+
 def _noise(shape: tuple[int, ...], most: float, rng: np.random.Generator) -> np.ndarray:
     grain = rng.uniform(1, 1.6)  # pictures are resized after the sensor
     cells = max(1, round(shape[0] / grain)), max(1, round(shape[1] / grain))
@@ -57,8 +65,8 @@ def _noise(shape: tuple[int, ...], most: float, rng: np.random.Generator) -> np.
 
 def _filmed(values: np.ndarray, like: np.ndarray, most_noise: float, rng: np.random.Generator) -> np.ndarray:
     """`values` are from 0 to 1. The result has the type of `like`."""
-    shape, (shade, blur, gamma, columns, noise) = values.shape, rng.random(5) < FAULT_SHARE
-    values = np.atleast_3d(_blurred(values, rng) if blur else values)
+    shape, (shade, blur, sharpen, gamma, columns, noise) = values.shape, rng.random(6) < FAULT_SHARE
+    values = np.atleast_3d(_blurred(values, rng) if blur else _sharpened(values, rng) if sharpen else values)
     if shade:
         values = values * _shading(shape, rng).astype(np.float32)[..., None]
     if gamma:
@@ -71,18 +79,18 @@ def _filmed(values: np.ndarray, like: np.ndarray, most_noise: float, rng: np.ran
 
 
 def degrade(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """With some of: blur, uneven light, another gamma, a pattern of columns and noise."""
+    """With some of: blur or sharpening, uneven light, another gamma, a pattern of columns and noise."""
     return _filmed(image.astype(np.float32) / np.iinfo(image.dtype).max, image, 0.04, rng)
 
 
 def draw_clean_steel(like: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A grey picture with the size and the type of `like`. One in three shows the strip's dark edge."""
+    """A grey picture with the size and the type of `like`. Every other one shows the strip's dark edge."""
     height, width = shape = like.shape[:2]
     values = rng.uniform(0.08, 0.92) + _noise(shape, 0.04, rng)
-    if rng.random() < 1 / 3:
+    if rng.random() < 0.5:
         y, x = np.linspace(0, 1, height)[:, None], np.linspace(0, 1, width)
-        inwards, along = [(x, y), (1 - x, y), (y, x), (1 - y, x)][rng.integers(4)]
-        edge = rng.uniform(0.02, 0.6) + rng.normal(0, 0.04) * along
+        inwards, along = [(x, y), (1 - x, y), (y, x), (1 - y, x)][rng.choice(4, p=(0.4, 0.4, 0.1, 0.1))]
+        edge = rng.uniform(0.02, 0.5) + rng.normal(0, 0.02) * along
         on_strip = 0.5 + 0.5 * np.tanh((inwards - edge) / _log_uniform(0.001, 0.04, rng))
-        values = values * (on_strip + (1 - on_strip) * rng.uniform(0, 0.4))
+        values = values * (on_strip + (1 - on_strip) * 0.5 * rng.random() ** 2)
     return _filmed(values.clip(0, 1).astype(np.float32), like, 0.08, rng)

@@ -60,7 +60,7 @@ class Recipe:
     flip: float = _setting(0.5, "probability of a horizontal flip", 0, 1)
     flip_vertical: float = _setting(0.0, "probability of a vertical flip", 0, 1)
     transpose: float = _setting(0.0, "probability of swapping rows and columns", 0, 1)
-    degrade: float = _setting(0.0, "probability of a camera's faults: blur, uneven light, gamma, columns, noise", 0, 1)
+    degrade: float = _setting(0.0, "probability of a camera's faults: focus, uneven light, gamma, columns, noise", 0, 1)
     backgrounds: float = _setting(0.0, "probability that drawn clean steel takes an image's place", 0, 0.5)
 
     nms_iou: float = _setting(NMS_IOU, "the overlap at which a box suppresses a weaker one of its class", 0, 1)
