@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-kernels lint benchmarks asan
 
-demo: $(VENV)/installed
+demo: $(VENV)/demo
 	"$(BIN)/steelblocks" info
 	"$(BIN)/steelblocks" bench
 	mkdir -p build
@@ -54,10 +54,15 @@ asan: $(VENV)/installed
 	  ASAN_OPTIONS=detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=16777216:malloc_context_size=0 \
 	  PYTHONPATH="$$PWD" python -m pytest --capture=sys -k "not scratch_is_under" $(ASAN_TESTS) $(ARGS)
 
+$(VENV)/demo: $(SOURCES)
+	$(PYTHON) -m venv $(VENV)
+	"$(BIN)/pip" install --no-compile --editable ".[train]"
+	touch $@
+
 # Ultralytics, a peer in the tests, brings opencv-python, which needs libGL and overwrites the headless build's files.
 $(VENV)/installed: $(SOURCES)
 	$(PYTHON) -m venv $(VENV)
 	"$(BIN)/pip" install --no-compile --editable ".[dev]"
 	"$(BIN)/pip" uninstall --yes opencv-python
 	"$(BIN)/pip" install --no-compile --force-reinstall --no-deps opencv-python-headless
-	touch $@
+	touch $@ $(VENV)/demo

@@ -5,12 +5,14 @@ python -m benchmarks.tables benchmarks/results/amd-epyc-zen5.json
 
 import argparse
 import json
+import re
 from pathlib import Path
 
 from benchmarks.chart import GROUPS, PEERS, times
 
 NAMES = PEERS | {"torchvision": "torchvision", "openvino_int8": "OpenVINO INT8", "reference": "our reference"}
 BLOCKS, DETECTORS = GROUPS.values()
+WAYS = {"function": "deform_conv2d", "dlka": "DLKA", "lwga": "LWGA", "stem": "SobelStem", "repconv": "RepConv"}
 
 
 def _milliseconds(value):
@@ -58,7 +60,7 @@ def print_tables(cases):
     _print("The same without `deploy`", [], [_row(title, found(label, "inference")) for label, title in eager.items()])
     training = {title: found(label, "training") for label, title in BLOCKS.items()}
     rows = [[*_row(title, case, "plain"), _saved(case)] for title, case in training.items()]
-    _print("Blocks in training", ["Over PyTorch", "Less memory saved"], rows)
+    _print("Blocks in training", ["Over PyTorch", "Memory for backward, less by"], rows)
     for heading, mode in (("Detectors in inference", "deployed"), ("Detectors in training", "training")):
         rows = [
             _row(f"`{name}`, {(key.removeprefix(label.format(mode)) or '-fp32').split('-')[1]}", case)
@@ -67,8 +69,8 @@ def print_tables(cases):
             if key.startswith(label.format(mode))
         ]
         _print(heading, [], rows)
-    ways = {name: case for name, case in cases.items() if "-small-" in name or "-large-" in name}
-    _print("Each way in", [], [_row(name.replace("-small", "").replace("-large", ""), ways[name]) for name in ways])
+    ways = filter(None, (re.match(r"(.*)-(?:small|large)-(\w+).*", name) for name in cases))
+    _print("Each way in", [], [_row(f"`{WAYS.get(x[1], x[1])}`, {x[2]}", cases[x[0]]) for x in ways])
 
 
 def main():

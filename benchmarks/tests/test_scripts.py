@@ -1,12 +1,13 @@
 """The parts of benchmarks/ that would give a wrong figure without failing."""
 
 import copy
+import json
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from benchmarks import ablations, chart
+from benchmarks import ablations, chart, tables
 from benchmarks.commands import Prediction
 from benchmarks.detectors import check_backward, checked_inference, deployed, detector
 from benchmarks.report import OURS, Report
@@ -63,3 +64,11 @@ def test_the_chart_shows_the_latest_speed_ups_of_a_report(tmp_path, monkeypatch)
     texts = [text.text for text in ElementTree.parse(paths[2]).iterfind(".//{*}text")]
     assert "1.50× ONNX Runtime" in texts
     assert texts.count("not timed") == 25
+
+
+def test_the_manual_shows_the_committed_results(pytestconfig, capsys):
+    results, page = (pytestconfig.rootpath / x for x in ("benchmarks/results/amd-epyc-zen5.json", "docs/benchmarks.md"))
+    tables.print_tables(json.loads(results.read_text())["cases"])
+    figures = [line.split("|", 2)[2] for line in capsys.readouterr().out.splitlines() if "**" in line]
+    assert len(figures) > 50
+    assert [row for row in figures if row not in page.read_text(encoding="utf-8")] == []
