@@ -9,6 +9,7 @@ from steelblocks.nn.children import read_centred, read_norm
 from steelblocks.nn.conv import convolve
 from steelblocks.nn.norms import EPS, make_norm, normalise, pixels_of, running_of
 from steelblocks.ops.lwga import pixel_mlp
+from steelblocks.ops.operation import needs_grad
 
 
 class PixelMlp(nn.Module):
@@ -64,10 +65,11 @@ class Mixer(PixelMlp):
 
     def forward(self, parts: list[Tensor], skip: Tensor) -> Tensor:
         norm = self.out_norm
-        tensors = None if torch.is_grad_enabled() or skip.dtype != parts[0].dtype else read_norm(norm)
+        tensors = None if needs_grad(skip, *parts) or skip.dtype != parts[0].dtype else read_norm(norm)
         if tensors is not None and tensors[2] is not None:  # in inference, the norm and the skip are fused too
-            if (result := self._fused(parts, skip, *tensors, out_eps=norm.eps)) is not None:
+            result = self._fused(parts, skip, *tensors, out_eps=norm.eps)
+            if result is not None:
                 return result
-        elif (mixed := self._fused(parts)) is not None:
+        if (mixed := self._fused(parts)) is not None:
             return normalise([mixed], [norm], skip=skip)
         return normalise([self._in_steps(torch.cat(parts, 1))], [norm], skip=skip)
