@@ -23,8 +23,8 @@ from steelblocks.backends import BackendUnavailableError
 from steelblocks.harness.report.text import printable
 
 EXTRAS = {
-    "export": ("onnx", "onnxruntime", "onnxscript"),
     "train": ("cv2", "PIL", "OpenImageIO", "safetensors", "rich", "scipy", "matplotlib", "yaml", "filelock"),
+    "export": ("onnx", "onnxruntime", "onnxscript", "safetensors"),
 }
 # Few libraries raise MemoryError. These are the words of torch, cuBLAS, oneDNN, OpenCV, ONNX Runtime and the system.
 _NO_MEMORY = re.compile(
@@ -64,7 +64,7 @@ def _explain(error: Exception, command: str) -> str | None:
         text = text.strip().rpartition("\n")[2].partition(": ")[2]
     if isinstance(error, ModuleNotFoundError):
         package = (error.name or "").partition(".")[0]
-        extra = next((name for name, packages in EXTRAS.items() if package in packages), None)
+        extra = next((name for name in (command, *EXTRAS) if package in EXTRAS.get(name, ())), None)
         return extra and f"{package} is not installed; run: pip install 'steelblocks[{extra}]'"
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
         return "out of memory" + ("; a smaller --batch-size or --image-size needs less" if command == "train" else "")

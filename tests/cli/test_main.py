@@ -12,14 +12,17 @@ from steelblocks.cli import EXTRAS, info, main
 from tests.harness.sets import put
 
 
-def test_the_commands_are_listed_without_the_extras_and_a_missing_one_is_named():
+@pytest.mark.parametrize(
+    ("words", "extra"), [("predict .", "train"), ("export --weights neu-det --out a.onnx", "export")]
+)
+def test_the_commands_are_listed_without_the_extras_and_a_missing_one_is_named(words, extra):
     hidden = [package for packages in EXTRAS.values() for package in packages]
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({hidden})); from steelblocks.cli import main; sys.exit(main())"
     )
-    result = subprocess.run([sys.executable, "-c", code, "check", "."], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", code, *words.split()], capture_output=True, text=True)
     assert result.returncode == 1
-    assert result.stderr.endswith("is not installed; run: pip install 'steelblocks[train]'\n")
+    assert result.stderr.endswith(f"is not installed; run: pip install 'steelblocks[{extra}]'\n")
     assert result.stderr.count("\n") == 1
 
 
