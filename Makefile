@@ -17,7 +17,7 @@ demo: $(VENV)/demo
 	"$(BIN)/steelblocks" bench
 	mkdir -p build
 	"$(BIN)/python" examples/draw_scratch.py build/scratch.png
-	"$(BIN)/steelblocks" predict build/scratch.png
+	"$(BIN)/steelblocks" predict build/scratch.png --weights neu-det-llr
 
 test: $(VENV)/installed
 	$(PYTEST) $(ARGS)

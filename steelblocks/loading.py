@@ -20,7 +20,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
     """The model in a checkpoint, in evaluation mode. Runs no code from the file. Needs safetensors.
 
     Args:
-        path: A file, or "neu-det" for the trained detector that comes with the package.
+        path: A file, or a detector that comes with the package: "neu-det", "neu-det-llr" or "neu-det-efas".
         model: A module to load the weights into. A checkpoint of a module of your own needs one.
     """
     from steelblocks.harness.checkpoint import read_checkpoint

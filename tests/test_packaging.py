@@ -6,6 +6,8 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+from steelblocks.weights import CARD, FILES
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -16,7 +18,7 @@ def files(folder):
 
 def test_without_a_compiler_the_sdist_gives_a_wheel_with_every_file(tmp_path):
     kernels, sources = files("kernels"), files("csrc") | {"CMakeLists.txt"}
-    package = files("steelblocks") | {"steelblocks/weights/neu-det.safetensors", "steelblocks/weights/README.md"}
+    package = files("steelblocks") | {file.relative_to(ROOT).as_posix() for file in (*FILES.values(), CARD)}
     for name in {*package, *kernels, *sources, "LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py"}:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)

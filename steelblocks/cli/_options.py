@@ -13,7 +13,7 @@ from steelblocks.harness.scaling import MAX_SCALE, MIN_SCALE
 if TYPE_CHECKING:
     from steelblocks.harness.checkpoint import Checkpoint
 
-WEIGHTS_HELP = f"a checkpoint, or {weights.NAME} for the one that comes with steelblocks"
+WEIGHTS_HELP = f"a checkpoint, or one that comes with steelblocks: {', '.join(weights.FILES)}"
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:

@@ -93,8 +93,8 @@ def run(args: argparse.Namespace) -> None:
     checkpoint.trained_on = trained_on(checkpoint.trained_on, args.weights, dataset)
     if not checkpoint.trained_on:
         console.say(f"{args.weights} does not say which images it was trained on, so none can be left out")
-    if weights.locate(args.weights) == weights.FILE:
-        console.say(f"{weights.NAME} was trained on four fifths of NEU-DET, and knows those images")
+    if name := weights.shipped_name(args.weights):
+        console.say(f"{name} was trained on four fifths of NEU-DET, and knows those images")
     scored = evaluate(checkpoint, dataset, args.split, device, args.precision, args.scale)
     samples, found, classes, thresholds = (
         scored.samples,

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", type=Path, nargs="+", metavar="IMAGES", help="files or folders")
-    help = f"{_options.WEIGHTS_HELP} (default: that one)"
-    parser.add_argument("--weights", type=Path, default=weights.FILE, metavar="FILE", help=help)
+    help = f"{_options.WEIGHTS_HELP} (default: {weights.DEFAULT})"
+    parser.add_argument("--weights", type=Path, default=weights.FILES[weights.DEFAULT], metavar="FILE", help=help)
     _options.add_conf(parser.add_argument)
     _options.add_scale(parser)
     _options.add_white_level(parser)
@@ -69,9 +69,9 @@ def run(args: argparse.Namespace) -> int:
         pictures = files.plan_pictures(paths, args.save)
     for folder in filter(None, (args.coco and args.coco.parent, args.csv and args.csv.parent, args.yolo)):
         folder.mkdir(parents=True, exist_ok=True)  # now, rather than fail when the work is done
-    if weights.locate(args.weights) == weights.FILE:
+    if name := weights.shipped_name(args.weights):
         model = f"{checkpoint.config['name']} at {checkpoint.image_size} pixels"
-        say(f"using the shipped model {weights.NAME}, {model}; {weights.LIMIT} (see {weights.CARD})")
+        say(f"using the shipped model {name}, {model}; {weights.LIMIT} (see {weights.CARD})")
     predictor = Predictor(
         checkpoint, conf=args.conf, scale=args.scale, precision=args.precision, device=device, count=len(paths)
     )

@@ -236,7 +236,7 @@ def read_checkpoint(
     """Gives the model in fp32, on the CPU and in evaluation mode. Runs no code from the file.
 
     Args:
-        path: A file, or "neu-det" for the checkpoint that comes with the package.
+        path: A file, or the name of a checkpoint that comes with the package, such as "neu-det".
         model: A module to load the weights into, where it is. A checkpoint of a user's own module needs one.
     """
     path = locate(path)

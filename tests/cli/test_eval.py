@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from steelblocks.harness.checkpoint import read_checkpoint, write_checkpoint
-from steelblocks.weights import FILE
+from steelblocks.weights import FILES
 from tests.cli.commands import command
 from tests.harness.sets import put, voc_text
 
@@ -63,18 +63,20 @@ def test_a_hot_pixel_changes_no_score_and_the_white_level_does(tmp_path, capsys)
 
 
 def test_a_checkpoint_of_release_0_1_scores_as_it_did_there(tmp_path, capsys):
-    with safe_open(FILE, "pt") as file:
+    with safe_open(FILES["neu-det"], "pt") as file:
         description = json.loads(file.metadata()["steelblocks"])
     for key in ("trained_on", "scale", "fitted_sizes", "thresholds"):
         del description[key]
-    save_file(load_file(FILE), older := tmp_path / "older.safetensors", {"steelblocks": json.dumps(description)})
+    save_file(
+        load_file(FILES["neu-det"]), older := tmp_path / "older.safetensors", {"steelblocks": json.dumps(description)}
+    )
     rng, root = np.random.default_rng(0), tmp_path / "data"
     for index in range(20):
         image, x, margin = rng.normal(80, 2, (200, 200)), 20 + 8 * index, 3 + index % 7
         image[20:185, x : x + 5] += 15 + 4 * index
         put(root / f"{index}.png", image.astype(np.uint8))
         put(root / f"{index}.xml", voc_text([("scratches", x - margin, 17, x + 5 + margin, 188)], (200, 200)))
-    for split, expected in (("val", [2, 1, 0.9, 0]), ("all", [20, 0.99773, 0.47062, 0.33834])):
+    for split, expected in (("val", [2, 0.9769, 0.6505, 0.66166]), ("all", [20, 0.99672, 0.61243, 0.64064])):
         summary = scores(capsys, root, "--weights", older, "--split", split)
         found = [summary[key] for key in ("images", "precision", "map50_95", "threshold")]
         assert found == pytest.approx(expected, abs=1e-4)

@@ -68,12 +68,15 @@ def test_a_gpu_is_refused_and_a_processor_without_gain_is_named(scratch, monkeyp
 
 
 @needs_int8
-def test_the_shipped_ranges_cover_its_layers():
-    shipped = read_checkpoint("neu-det")
-    fast = deploy(shipped.model, precision="int8", calibration=shipped.calibration())
-    fast(torch.zeros(1, 3, 64, 64))
-    assert "not in INT8" not in explain(fast)
-    assert explain(fast).count(", in INT8") >= 80
+@pytest.mark.parametrize(("name", "layers"), [("neu-det", 80), ("neu-det-llr", 98), ("neu-det-efas", 77)])
+def test_the_shipped_ranges_cover_its_layers_with_and_without_no_grad(name, layers):
+    shipped = read_checkpoint(name)
+    for mode in (torch.enable_grad, torch.no_grad):
+        fast = deploy(shipped.model, precision="int8", calibration=shipped.calibration())
+        with mode():
+            fast(torch.zeros(1, 3, 64, 64))
+        assert "not in INT8" not in explain(fast)
+        assert explain(fast).count(", in INT8") >= layers
 
 
 @needs_int8
@@ -83,7 +86,7 @@ def test_the_shipped_detector_keeps_its_score(real_data, capsys, monkeypatch, pr
     if not has_vnni:
         monkeypatch.setattr(low_precision, "has_vnni", lambda: False)
     summary = printed(capsys, "eval", real_data / "NEU-DET", "--weights neu-det --precision", precision)
-    assert summary["map50"] > 0.764 - loss
+    assert summary["map50"] > 0.767 - loss
 
 
 def test_a_run_ends_with_ranges_from_its_training_images(finished, data, monkeypatch):

@@ -1,4 +1,4 @@
-"""The trained detector that comes with the package, through each way in."""
+"""The trained detectors that come with the package, through each way in."""
 
 import json
 import re
@@ -24,27 +24,55 @@ from steelblocks.harness.predictor import Predictor
 from steelblocks.harness.thresholds import choose_thresholds
 from tests.harness.sets import put, voc_text, write_set
 
+MODELS = {"neu-det": "yolo11n", "neu-det-llr": "yolo11n-llr", "neu-det-efas": "efas-yolo-n"}
+each = pytest.mark.parametrize("name", MODELS)
 
-def test_the_file_is_small_and_holds_nothing_of_its_run():
-    shipped = read_checkpoint("neu-det", training_tensors=True)
-    assert weights.FILE.stat().st_size <= 8_000_000
+
+def test_the_files_are_small():
+    assert sum(file.stat().st_size for file in weights.FILES.values()) <= 20_000_000
+
+
+@each
+def test_a_file_holds_its_papers_model_and_nothing_of_its_run(name):
+    shipped = read_checkpoint(name, training_tensors=True)
+    assert shipped.config == steelblocks.create_model(MODELS[name], 6).config
     assert shipped.classes == ["crazing", "inclusion", "patches", "pitted_surface", "rolled-in_scale", "scratches"]
-    assert sum(len(key) == 16 for key in shipped.trained_on) == 1439  # of 1,440 files, two of which are one picture
+    assert sum(len(key) == 16 for key in shipped.trained_on) == 1439 + 120  # two of NEU-DET's 1,440 are one picture
     assert (shipped.training, shipped.training_tensors) == ({}, {})
 
 
-@pytest.mark.parametrize("named", [[], ["--weights", "neu-det"]], ids=["default", "named"])
-def test_predict_finds_the_demos_scratch_and_says_which_model_did(tmp_path, monkeypatch, capsys, named):
+@pytest.mark.parametrize("name", [None, *MODELS])
+def test_predict_finds_the_demos_scratch_and_says_which_model_did(tmp_path, monkeypatch, capsys, name):
     monkeypatch.setattr(sys, "argv", ["", picture := str(tmp_path / "scratch.png")])
     drawn = runpy.run_path(str(Path(__file__).parents[2] / "examples/draw_scratch.py"), run_name="__main__")
-    assert main(["predict", picture, "--json", *named]) == 0
-    output, shipped = capsys.readouterr(), read_checkpoint("neu-det")
+    assert main(["predict", picture, "--json", *(["--weights", name] if name else [])]) == 0
+    output, name = capsys.readouterr(), name or "neu-det"
     best = json.loads(output.out)["detections"][0]
     assert best["class"] == "scratches"
     assert best["box"] == pytest.approx([drawn["MIDDLE"], drawn["TOP"], drawn["MIDDLE"], drawn["BOTTOM"]], abs=20)
     (line,) = output.err.splitlines()
-    assert f"{shipped.model.config['name']} at {shipped.image_size} pixels" in line
-    assert "none without a defect" in line
+    assert f"{name}, {MODELS[name]} at 224 pixels" in line
+    assert "no clean steel but drawings" in line
+
+
+@each
+def test_a_sharp_scratch_is_found_on_a_frame_and_nothing_else_is(name):
+    frame = np.full((512, 1536), 80, np.uint8)
+    frame[220:385, 918:923] = 170
+    predictor = Predictor(name, device="cpu", count=1)
+    found = predictor(frame)
+    assert predictor.classes[found.labels[0]] == "scratches"
+    assert found.boxes[0] == pytest.approx([920, 220, 920, 385], abs=20)
+    assert abs(found.boxes[:, ::2] - 920).max() < 30
+
+
+@each
+def test_clean_steel_raises_no_alarm(name):
+    rng, across = np.random.default_rng(0), np.linspace(0, 1, 200)
+    plates = [120 + 0 * across, 70 + 100 * across, 150 + rng.normal(0, 4, 200), np.where(across < 0.2, 10, 130)]
+    crops = [(plate + rng.normal(0, noise, (200, 200))).clip(0, 255) for plate in plates for noise in (2, 6)]
+    found = Predictor(name, device="cpu", count=8)([crop.astype(np.uint8) for crop in crops])
+    assert [len(x.scores) for x in found] == [0] * 8
 
 
 def test_a_users_file_of_the_same_name_wins_and_a_folder_does_not(tmp_path, monkeypatch, capsys):
@@ -61,9 +89,11 @@ def test_a_users_file_of_the_same_name_wins_and_a_folder_does_not(tmp_path, monk
     assert "shipped" in capsys.readouterr().err
 
 
-def test_it_scores_what_its_card_says(real_data, capsys):
-    (row,) = re.findall(r"^\| all \| ([\d.]+) \| ([\d.]+) \|", weights.CARD.read_text(encoding="utf-8"), re.MULTILINE)
-    assert main(["eval", str(real_data / "NEU-DET"), "--weights", "neu-det", "--json", "--device", "cpu"]) == 0
+@each
+def test_it_scores_what_its_card_says(real_data, capsys, name):
+    (cells,) = re.findall(r"^\| all \|(.*)\|$", weights.CARD.read_text(encoding="utf-8"), re.MULTILINE)
+    row = cells.split("|")[2 * list(MODELS).index(name) :][:2]
+    assert main(["eval", str(real_data / "NEU-DET"), "--weights", name, "--json", "--device", "cpu"]) == 0
     output = capsys.readouterr()
     assert "trained on four fifths of NEU-DET" in output.err
     scores = json.loads(output.out)
