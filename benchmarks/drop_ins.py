@@ -1,4 +1,4 @@
-"""Times `accelerate`, the Packs and the manual's recipes beside the code that each replaces.
+"""Times `accelerate`, the Packs and the manual's recipes beside the code that each replaces. Prints a Markdown table.
 
     python -m benchmarks.drop_ins [WORD]
 
@@ -17,8 +17,9 @@ import steelblocks
 from tests.plain import recipes
 from tests.plain.deform_conv import PlainPack
 
-SECONDS = 1.0  # for each line, and at least three turns
-SIZES = {"small": (1, 16, 12, 12), "large": (2, 64, 80, 80)}
+SECONDS = 1.0  # for each cell, and at least three turns
+SIZES = {"Small": (1, 16, 12, 12), "Large": (2, 64, 80, 80)}
+MODES = "inference", "training"
 
 
 class Functional(nn.Module):
@@ -34,18 +35,18 @@ class Functional(nn.Module):
 
 
 def cases(n, channels, height, width):
-    """Each one's name, our form, the usual form, and their arguments."""
+    """Each one's name, what the usual form is on, our form, the usual form, and their arguments."""
     x, plain = torch.randn(n, channels, height, width), Functional(channels)
-    yield "accelerate", steelblocks.accelerate(copy.deepcopy(plain)), plain, [x]
+    yield "`accelerate`", "torchvision", steelblocks.accelerate(copy.deepcopy(plain)), plain, [x]
     for kind in (steelblocks.DeformConv2dPack, steelblocks.ModulatedDeformConv2dPack):
         pack = kind(channels, channels, 3, padding=1)
         nn.init.normal_(pack.conv_offset.weight, 0, 0.05)
-        yield kind.__name__, pack, PlainPack(pack), [x]
+        yield f"`{kind.__name__}`", "torchvision", pack, PlainPack(pack), [x]
     points = n, height, width, channels // 16, 9
     maps = x.permute(0, 2, 3, 1).contiguous(), torch.randn(*points, 2).flatten(3), torch.rand(points).flatten(3)
-    yield "dcnv3", recipes.from_manual("dcnv3"), recipes.dcnv3, maps
+    yield "DCNv3", "`grid_sample`", recipes.from_manual("dcnv3"), recipes.dcnv3, maps
     steps, weight = torch.randn(n, 9, height, width).tanh(), torch.randn(channels, channels, 1, 9) / 20
-    yield "snake", recipes.from_manual("snake"), recipes.snake, [x, steps, weight]
+    yield "Snake convolution", "`grid_sample`", recipes.from_manual("snake"), recipes.snake, [x, steps, weight]
 
 
 def least_milliseconds(functions, arguments, training):
@@ -68,11 +69,16 @@ def least_milliseconds(functions, arguments, training):
 def main(word=""):
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    for size, shape in SIZES.items():
-        for name, *functions, arguments in cases(*shape):
-            for mode in ("inference", "training") if word in name else ():
+    rows = {}
+    for shape in SIZES.values():
+        for name, peer, *functions, arguments in cases(*shape):
+            for mode in MODES if word in name else ():
                 ours, theirs = least_milliseconds(functions, arguments, mode == "training")
-                print(f"{name:<26}{size:<6}{mode:<10}{ours:9.3f} ms against {theirs:9.3f}: {theirs / ours:.1f}×")
+                rows.setdefault(name, [name, peer]).append(f"{theirs / ours:.1f}×")
+    print("| Ours | The usual form is on |", " | ".join(f"{size}, {mode}" for size in SIZES for mode in MODES), "|")
+    print("|---|---|" + "--:|" * len(SIZES) * len(MODES))
+    for cells in rows.values():
+        print("|", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":
