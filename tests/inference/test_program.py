@@ -43,10 +43,17 @@ def test_an_empty_buffer_frees_no_other():
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: x * x.max().item(), lambda x: x[1:], lambda x: x.new_ones(2**25 + 1)[:1] + x]
+    "function", [lambda x: x * x.max().item(), lambda x: x[1:], lambda x: x.new_ones(2**26 + 1)[:1] + x]
 )
 def test_refuses_what_it_cannot_repeat(function):
     x = torch.rand(5)
     results, replay = program.record(lambda inputs: [function(inputs[0])], [x])
     assert replay is None
     assert torch.equal(results[0], function(x))
+
+
+def test_repeats_a_call_of_nearly_256_mib():
+    """A frame of 4096×1024 needs over half of that."""
+    x = torch.rand(5)
+    _, replay = program.record(lambda inputs: [inputs[0].new_ones(2**26 - 1024)[:1] + inputs[0]], [x])
+    assert torch.equal(replay([-x])[0], 1 - x)
