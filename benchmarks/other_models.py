@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from steelblocks import deploy, explain
 from steelblocks.bench.measure import fastest, median_seconds
 from steelblocks.bench.peers import onnx_file, openvino_step
+from steelblocks.cli._memory import keep_freed_memory
 from tests.plain.folding import fold_batch_norms
 from tests.weights import as_if_trained
 
@@ -130,6 +131,7 @@ def main(arguments=None):
     parser.add_argument("--size", type=int, help="224 by default, and 640 for a detector")
     options = parser.parse_args(arguments)
     warnings.simplefilter("ignore")
+    keep_freed_memory()
     print("| Model | `deploy`, ms | Eager, ms | Speed-up | OpenVINO, ms | Speed-up | Error | One plan |")
     print("|---|--:|--:|--:|--:|--:|--:|---|")
     specs = options.models or (SWEEP if options.sweep else TUNED)
