@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from benchmarks import ablations, chart, tables
+from benchmarks import ablations, chart, paired_runs, shipped, tables
 from benchmarks.commands import Prediction
 from benchmarks.detectors import check_backward, checked_inference, deployed, detector
 from benchmarks.report import OURS, Report
@@ -72,3 +72,18 @@ def test_the_manual_shows_the_committed_results(pytestconfig, capsys):
     figures = [line.split("|", 2)[2] for line in capsys.readouterr().out.splitlines() if "**" in line]
     assert len(figures) > 50
     assert [row for row in figures if row not in page.read_text(encoding="utf-8")] == []
+
+
+@pytest.mark.parametrize(
+    ("results", "print_figures", "page"),
+    [
+        ("shipped.json", shipped.print_tables, "steelblocks/weights/README.md"),
+        ("paired.json", paired_runs.print_table, "docs/benchmarks.md"),
+    ],
+)
+def test_the_accuracy_tables_show_the_committed_results(pytestconfig, capsys, results, print_figures, page):
+    root = pytestconfig.rootpath
+    print_figures(json.loads((root / "benchmarks/results/accuracy" / results).read_text(encoding="utf-8")))
+    rows = [line for line in capsys.readouterr().out.splitlines() if "0." in line]
+    assert rows
+    assert [row for row in rows if row not in (root / page).read_text(encoding="utf-8")] == []
