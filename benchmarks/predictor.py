@@ -57,6 +57,7 @@ def main():
     parser.add_argument("crops", type=Path, nargs="?")
     parser.add_argument("--precision", nargs="+", default=["fp32", "bf16", "int8"])
     args = parser.parse_args()
+    cv2.setNumThreads(torch.get_num_threads())  # or its idle workers would spin, and count as CPU time
     whole = frame(args.crops)
     print(f"| Picture | Precision | Model, ms | {' | '.join(KINDS)} |\n|---|---|{'--:|' * (1 + len(KINDS))}")
     for (height, width), (shape, rounds) in SIZES.items():
